@@ -1,0 +1,1 @@
+"""Who acts when: simulations and their ticks."""

@@ -1,0 +1,1 @@
+"""LLM agents that share one live Python runtime."""

@@ -1,0 +1,41 @@
+"""Every error that townsim raises, under one root."""
+
+
+class TownsimError(Exception):
+    """The root of townsim's errors. The message names the cause and reads well alone."""
+
+
+class UsageError(TownsimError, ValueError):
+    """A mistake in what was asked for: an argument, a name, a file. Nothing was changed."""
+
+
+class WorldError(TownsimError):
+    """A bug in a world's own code: a hook raised, or a law of the whole world broke."""
+
+
+class Refused(TownsimError):
+    """The running code may not do this. Its session carries on."""
+
+
+class LawBroken(Refused):
+    """A change would break a law, so it was undone. The session carries on."""
+
+
+class CellFailed(TownsimError):
+    """A cell that was run for a `Ref` failed. The world is unchanged and the runtime carries on."""
+
+
+class RuntimeLost(TownsimError):
+    """The runtime is closed or could not be started, and so are its sessions."""
+
+
+class ModelError(TownsimError):
+    """A model gave no reply to one request. The agent's session carries on."""
+
+
+class ModelUnavailable(ModelError):
+    """No request to this model can succeed for now: no server, a bad key, no quota."""
+
+
+class ContextOverflow(ModelError):
+    """The request is longer than the model's context window."""

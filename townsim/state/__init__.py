@@ -1,0 +1,1 @@
+"""Entities, their transactions and who may do what to them."""
