@@ -1,0 +1,108 @@
+"""What a model is asked, what it answers, and the protocol that every model follows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+_BYTES_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Message:
+    """One turn of a conversation."""
+
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One question to a model."""
+
+    messages: tuple[Message, ...]
+    schema: dict[str, Any] | None = None
+    """A JSON schema that the reply must follow. Its root is an object."""
+    agent: str = ""
+    """The name of the agent that asks. It is not sent."""
+    on_text: Callable[[str], object] | None = field(default=None, compare=False, repr=False)
+    """Called with each piece of the reply's text as it arrives, by models that can stream."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What some model calls cost. Usages add up with `+`."""
+
+    calls: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    """How many of the prompt tokens the server had cached."""
+    estimated: bool = False
+    """Whether any of these counts is a guess rather than a server's report."""
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        if not isinstance(other, Usage):
+            return NotImplemented
+        return Usage(
+            calls=self.calls + other.calls,
+            prompt_tokens=self.prompt_tokens + other.prompt_tokens,
+            completion_tokens=self.completion_tokens + other.completion_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+            estimated=self.estimated or other.estimated,
+        )
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A native tool call in a reply. `arguments` is the model's JSON text, unchecked."""
+
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A model's answer to one request."""
+
+    text: str
+    reasoning: str = ""
+    finish_reason: str = "stop"
+    """Why the model stopped. "length" means that the reply was cut off."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    usage: Usage = Usage()
+    notes: tuple[str, ...] = ()
+    """What the user should know about this call, such as a parameter that was dropped."""
+
+
+class Model(Protocol):
+    """Anything that answers requests.
+
+    A model may also have `settings`, a JSON-able dict of what shapes its replies (never a key or
+    an address), and `scripted = True` if its replies come from no language model.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    async def complete(self, request: Request) -> Reply:
+        """Answer, or raise `ModelError`. Many calls may be in flight at once."""
+        ...
+
+
+def estimate_usage(request: Request, text: str) -> Usage:
+    """Guess what one call cost, for a model that reports nothing. Neither count is ever zero."""
+    return Usage(
+        calls=1,
+        prompt_tokens=max(1, sum(_tokens(message.content) for message in request.messages)),
+        completion_tokens=_tokens(text),
+        estimated=True,
+    )
+
+
+def _tokens(text: str) -> int:
+    # Bytes track tokens better than characters do outside the Latin alphabet.
+    return 1 + len(text.encode(errors="replace")) // _BYTES_PER_TOKEN
