@@ -1,0 +1,347 @@
+"""The one place where Ray is started or joined.
+
+Left to itself, Ray listens on every interface and asks cloud metadata addresses where it runs.
+There is no public switch for that, so this module replaces some private names while Ray starts.
+Ray's version is bounded for that reason, and a name that has moved stops the start.
+"""
+
+import atexit
+import contextlib
+import ipaddress
+import logging
+import os
+import pkgutil
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from urllib.parse import urlsplit
+
+from townsim.errors import RuntimeLost, TownsimError, UsageError
+
+_OBJECT_STORE_BYTES = 256 * 2**20
+_JOIN_SECONDS = 2
+# A socket's path holds 103 bytes, and the names below the temporary folder take 81 of them.
+_LONGEST_TEMP_FOLDER = 22
+
+# None removes a variable: those would point a private Ray at someone else's services.
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_ADDRESS": None,
+    "RAY_REDIS_ADDRESS": None,
+    "RAY_GCS_SERVER_PORT": None,
+    "RAY_JOB_CONFIG_JSON_ENV_VAR": None,
+    "RAY_RUNTIME_ENV_HOOK": None,
+    "RAY_LOG_TO_STDERR": None,
+}
+
+_SYSTEM_CONFIG = {
+    "enable_metrics_collection": False,
+    # Otherwise Ray kills the actor whenever other programs fill the machine's memory.
+    "memory_monitor_refresh_ms": 0,
+    # Otherwise each worker leaves the keeper's process group.
+    "process_group_cleanup_enabled": False,
+}
+
+# The raylet will not start without its two agents, which serve metrics and `runtime_env`. `cat`
+# stands in for them, as it also lives until its input closes, and a port of -1 means none.
+_RAYLET_FLAGS = {
+    "--dashboard_agent_command": "/bin/sh -c cat",
+    "--runtime_env_agent_command": "/bin/sh -c cat",
+    "--metrics-agent-port": "-1",
+    "--metrics_export_port": "-1",
+    "--dashboard_agent_listen_port": "-1",
+    "--runtime_env_agent_port": "-1",
+    "--num_prestart_python_workers": "1",
+}
+
+# USR2 ends the rest of the group first, so that nothing writes to the folder while it is removed.
+_KEEPER = """trap '' USR2; read -r _; kill -s USR2 0; rm -rf "$1" || rm -rf "$1"; kill -s KILL 0"""
+
+_lock = threading.Lock()
+_attempt: Future[None] | None = None
+
+
+def connect(address: str | None = None) -> ModuleType:
+    """Return the `ray` module, ready for use.
+
+    A Ray that is already connected is used as it is. Otherwise `address` (HOST:PORT or
+    ray://HOST:PORT) joins that cluster, and no address starts a private Ray, which uses loopback
+    only, has no `runtime_env` support, and ends with this process or on `ray.shutdown()`.
+    """
+    global _attempt
+    with _lock:
+        if _attempt is not None:
+            wait([_attempt])  # its caller may have been interrupted
+        if "ray" not in sys.modules or not _ray().is_initialized():
+            _attempt = _in_thread(_start if address is None else lambda: _join(address))
+            _attempt.result()
+        elif address is not None:
+            _require_same_cluster(address)
+        # After a shutdown, any call on an old actor would otherwise run a plain start.
+        pkgutil.resolve_name("ray._private.auto_init_hook").enable_auto_connect = False
+        return _ray()
+
+
+def _ray() -> ModuleType:
+    import ray
+
+    return ray
+
+
+def _in_thread(work: Callable[[], None]) -> Future[None]:
+    """Off the main thread, Ctrl-C cannot leave Ray half started, and Ray sets no signal handler."""
+    done: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    threading.Thread(target=run, name="townsim-ray-start", daemon=False).start()
+    return done
+
+
+class _Keeper:
+    """A shell that leads Ray's process group, and ends the group when its pipe from us closes.
+
+    That happens however this process ends. Ray's own parent-death signal would not do: it fires
+    when the starting *thread* ends, and it misses workers and their children. A group of its own
+    also keeps a terminal's Ctrl-C away from Ray.
+    """
+
+    def __init__(self) -> None:
+        base = os.path.abspath(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
+        if len(os.fsencode(base)) > _LONGEST_TEMP_FOLDER:
+            base = "/tmp"
+        self.folder = tempfile.mkdtemp(prefix="townsim-", dir=base)
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", _KEEPER, "townsim-ray-keeper", self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        self._members: list[subprocess.Popen[bytes]] = []
+        os.register_at_fork(after_in_child=self._let_go)
+
+    def spawn(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        """Start one of Ray's processes in the group."""
+        if Path(command[0]).name == "raylet":
+            command = [part for part in command if part.partition("=")[0] not in _RAYLET_FLAGS]
+            command += [f"{flag}={value}" for flag, value in _RAYLET_FLAGS.items()]
+        options.update(preexec_fn=None, process_group=self._shell.pid, stdin=subprocess.DEVNULL)
+        self._members.append(subprocess.Popen(command, **options))
+        return self._members[-1]
+
+    def close(self) -> None:
+        """End the group and remove the folder."""
+        self._let_go()
+        for process in [self._shell, *self._members]:
+            process.wait()
+
+    def _let_go(self) -> None:
+        if self._shell.stdin is not None:
+            self._shell.stdin.close()
+
+
+def _start() -> None:
+    if os.name != "posix":
+        raise UsageError("a local Ray needs Linux or macOS. Use the process backend.")
+    # Children inherit this, which covers the moment before they change group.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    variables = {**_ENVIRONMENT, "RAY_AUTH_TOKEN": secrets.token_hex()}
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_configured(variables))
+            keeper = _Keeper()
+            stack.callback(keeper.close)
+            _init_private(keeper)
+            _close_with_ray(stack.pop_all())
+    except Exception as error:
+        raise RuntimeLost(
+            f"Ray could not start: {_one_line(error)}. The process backend runs without it."
+        ) from error
+
+
+def _init_private(keeper: _Keeper) -> None:
+    ray = _ray()
+    private_names = {
+        # These are read at import, and the user may have imported Ray before us.
+        "ray_constants.ENABLE_RAY_CLUSTER": False,
+        "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
+        "ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,  # a stack dump on SIGTERM
+        "node.Node.start_api_server": _nothing,  # the one that asks metadata addresses
+        "node.Node.start_monitor": _nothing,
+        "node.Node.start_log_monitor": _nothing,
+        "node.Node.start_reaper_process": _nothing,
+        "services.ConsolePopen": keeper.spawn,
+        "worker.listen_error_messages": _nothing,  # it prints on standard output
+    }
+    # Workers find this copy of townsim even where it is not installed.
+    job = ray.job_config.JobConfig(_py_driver_sys_path=[str(Path(__file__).parents[2])])
+    with _replaced(private_names):
+        _init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            num_gpus=0,
+            resources={"TPU": 0},  # a TPU that Ray detects is looked up at a metadata address
+            job_config=job,
+            _temp_dir=keeper.folder,
+            _system_config=dict(_SYSTEM_CONFIG),
+        )
+
+
+def _close_with_ray(stack: contextlib.ExitStack) -> None:
+    """Close `stack` on `ray.shutdown()`, and shut down at exit without Ray's pause for logs."""
+    owner = os.getpid()
+
+    def at_exit() -> None:
+        if os.getpid() == owner:
+            _ray().shutdown()
+
+    node = pkgutil.resolve_name("ray._private.worker:_global_node")
+    node.kill_all_processes = lambda **_: stack.close()
+    atexit.register(at_exit)
+    stack.callback(atexit.unregister, at_exit)
+
+
+def _init(**options: Any) -> None:
+    # Ray points `breakpoint()` at its own debugger.
+    with _environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT")}):
+        try:
+            _ray().init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        except Exception:
+            _ray().shutdown()  # so that the next attempt starts clean
+            raise
+
+
+def _join(address: str) -> None:
+    host, port = _parse(address)
+    try:
+        with socket.create_connection((host, port), timeout=_JOIN_SECONDS) as probe:
+            on_loopback = ipaddress.ip_address(probe.getpeername()[0]).is_loopback
+        private_names: dict[str, object] = {"ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+        if on_loopback:  # or Ray swaps the address for this machine's outward one
+            private_names["ray_constants.ENABLE_RAY_CLUSTER"] = False
+        with _replaced(private_names):
+            if not address.startswith("ray://"):
+                _check_cluster(address)
+            _init(address=address)
+    except TownsimError:
+        raise
+    except Exception as error:
+        raise UsageError(f"cannot join Ray at {address!r}: {_one_line(error)}.") from error
+
+
+def _check_cluster(address: str) -> None:
+    """Find in seconds the faults on which `ray.init` would retry for minutes."""
+    impatient = {
+        "RAY_py_gcs_connect_timeout_s": str(_JOIN_SECONDS),
+        "RAY_gcs_rpc_server_connect_timeout_s": str(_JOIN_SECONDS),
+        "RAY_nums_py_gcs_reconnect_retry": "1",
+        "RAY_BACKEND_LOG_LEVEL": "fatal",
+    }
+    with _configured(impatient):
+        client = pkgutil.resolve_name("ray._raylet:GcsClient")(address=address)
+        nodes = {node.hex() for node in client.get_all_node_info(timeout=_JOIN_SECONDS)}
+    if nodes.isdisjoint(pkgutil.resolve_name("ray._private.services:find_node_ids")()):
+        raise UsageError(
+            f"cannot join Ray at {address!r}: this machine is not one of its nodes. "
+            "Run on a node, or use the cluster's ray:// address."
+        )
+
+
+def _require_same_cluster(address: str) -> None:
+    current = _ray().get_runtime_context().gcs_address
+    if _endpoints(address).isdisjoint(_endpoints(current)):
+        raise UsageError(
+            f"cannot join Ray at {address!r}: this process already uses the one at {current}. "
+            "Leave the address out, or call ray.shutdown() first."
+        )
+
+
+def _endpoints(address: str) -> set[object]:
+    host, port = _parse(address)
+    try:
+        return {found[4] for found in socket.getaddrinfo(host, port)}
+    except (OSError, UnicodeError):
+        return {(host, port)}
+
+
+def _parse(address: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        bare = address.removeprefix("ray://")
+        parts = urlsplit(f"//{bare}")
+        if parts.hostname and parts.port and parts.netloc == bare and parts.username is None:
+            return parts.hostname, parts.port
+    raise UsageError(f"{address!r} is not a Ray address. Write HOST:PORT or ray://HOST:PORT.")
+
+
+@contextlib.contextmanager
+def _replaced(values: Mapping[str, object]) -> Iterator[None]:
+    """Give other values, for a while, to names that must exist under `ray._private`."""
+    with contextlib.ExitStack() as stack:
+        for path, value in values.items():
+            parent, _, name = path.rpartition(".")
+            owner = pkgutil.resolve_name(f"ray._private.{parent}")
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+@contextlib.contextmanager
+def _configured(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set variables for a while, in Ray's compiled core too, which keeps what it first read."""
+
+    def reread() -> None:
+        core = pkgutil.resolve_name("ray._raylet")
+        core.Config.initialize("")
+        core.AuthenticationTokenLoader.instance().reset_cache()
+
+    try:
+        with _environment(variables):
+            reread()
+            yield
+    finally:
+        reread()
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in variables}
+    apply(variables)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
