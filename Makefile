@@ -1,0 +1,48 @@
+# make run | test | lint. Each sets up .venv first. PYTHON=python3.13 picks the interpreter.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint setup clean venv
+
+run: .venv/run.ok
+	$(BIN)/townsim run town --at 30 'town.weather = "storm_warning"'
+
+test: .venv/dev.ok
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/dev.ok
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+setup: .venv/dev.ok
+
+clean:
+	rm -rf .venv build dist *.egg-info
+
+# Each .ok file is written last, so an interrupted step is run again.
+.venv/run.ok: .venv/made.ok pyproject.toml constraints.txt
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e .
+	@touch $@
+
+.venv/dev.ok: .venv/made.ok pyproject.toml constraints.txt
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[test,dev]'
+	@touch $@ .venv/run.ok
+
+# The environment is made anew if it is unfinished, was moved, has lost its interpreter, or was
+# made by another one than PYTHON= names.
+WHICH := import sys; print(sys.base_prefix, sys.version)
+MADE_BY := $(if $(filter file,$(origin PYTHON)),$(BIN)/python,$(PYTHON))
+
+.venv/made.ok: venv
+	@if [ ! -x $(BIN)/python ] || \
+	    [ "$$(cat $@ 2>/dev/null)" != "$$(pwd -P; "$(MADE_BY)" -c '$(WHICH)' 2>/dev/null)" ]; then \
+	  "$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	    found=$$("$(PYTHON)" -V 2>&1) || found="not found"; \
+	    echo "townsim needs Python 3.11 or newer, and $(PYTHON) is $$found. Try: make PYTHON=python3.12" >&2; \
+	    exit 1; }; \
+	  echo "Setting up .venv, which takes a minute the first time"; \
+	  rm -rf .venv && "$(PYTHON)" -m venv .venv && { pwd -P; $(BIN)/python -c '$(WHICH)'; } > $@; \
+	fi
