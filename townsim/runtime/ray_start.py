@@ -25,10 +25,10 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from townsim.errors import RuntimeLost, TownsimError, UsageError
+from townsim.errors import RuntimeLost, UsageError
 
 _OBJECT_STORE_BYTES = 256 * 2**20
-_JOIN_SECONDS = 2
+_JOIN_SECONDS = 3
 # A socket's path holds 103 bytes, and the names below the temporary folder take 81 of them.
 _LONGEST_TEMP_FOLDER = 22
 
@@ -55,7 +55,8 @@ _SYSTEM_CONFIG = {
 }
 
 # The raylet will not start without its two agents, which serve metrics and `runtime_env`. `cat`
-# stands in for them, as it also lives until its input closes, and a port of -1 means none.
+# stands in for them, as it also lives until its input closes; the shell swallows the flags that
+# the raylet adds. A port of -1 means none.
 _RAYLET_FLAGS = {
     "--dashboard_agent_command": "/bin/sh -c cat",
     "--runtime_env_agent_command": "/bin/sh -c cat",
@@ -68,6 +69,26 @@ _RAYLET_FLAGS = {
 
 # USR2 ends the rest of the group first, so that nothing writes to the folder while it is removed.
 _KEEPER = """trap '' USR2; read -r _; kill -s USR2 0; rm -rf "$1" || rm -rf "$1"; kill -s KILL 0"""
+
+_CHECK_CLUSTER = """
+import signal, sys
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.services import find_node_ids
+from ray._raylet import GcsClient
+from ray.exceptions import AuthenticationError
+
+signal.alarm(int(sys.argv[2]))
+try:
+    ensure_token_if_auth_enabled(create_token_if_missing=False)
+    nodes = {node.hex() for node in GcsClient(address=sys.argv[1]).get_all_node_info()}
+except AuthenticationError:
+    print("set RAY_AUTH_TOKEN to the cluster's token, or RAY_AUTH_MODE=disabled if it has none")
+    sys.exit(1)
+signal.alarm(0)
+if nodes.isdisjoint(find_node_ids()):
+    print("this machine is not one of its nodes. Run on one, or use the cluster's ray:// address")
+    sys.exit(1)
+"""
 
 _lock = threading.Lock()
 _attempt: Future[None] | None = None
@@ -243,28 +264,20 @@ def _join(address: str) -> None:
             if not address.startswith("ray://"):
                 _check_cluster(address)
             _init(address=address)
-    except TownsimError:
-        raise
     except Exception as error:
         raise UsageError(f"cannot join Ray at {address!r}: {_one_line(error)}.") from error
 
 
 def _check_cluster(address: str) -> None:
-    """Find in seconds the faults on which `ray.init` would retry for minutes."""
-    impatient = {
-        "RAY_py_gcs_connect_timeout_s": str(_JOIN_SECONDS),
-        "RAY_gcs_rpc_server_connect_timeout_s": str(_JOIN_SECONDS),
-        "RAY_nums_py_gcs_reconnect_retry": "1",
-        "RAY_BACKEND_LOG_LEVEL": "fatal",
-    }
-    with _configured(impatient):
-        client = pkgutil.resolve_name("ray._raylet:GcsClient")(address=address)
-        nodes = {node.hex() for node in client.get_all_node_info(timeout=_JOIN_SECONDS)}
-    if nodes.isdisjoint(pkgutil.resolve_name("ray._private.services:find_node_ids")()):
-        raise UsageError(
-            f"cannot join Ray at {address!r}: this machine is not one of its nodes. "
-            "Run on a node, or use the cluster's ray:// address."
-        )
+    """Ask in another process, because Ray meets these faults with minutes of noisy retries."""
+    check = subprocess.run(
+        [sys.executable, "-P", "-c", _CHECK_CLUSTER, address, str(_JOIN_SECONDS)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    if check.returncode != 0:
+        raise ConnectionError(check.stdout or "no Ray cluster answers there")
 
 
 def _require_same_cluster(address: str) -> None:
