@@ -1,1 +1,84 @@
-"""LLM agents that share one live Python runtime."""
+"""LLM agents that share one live Python runtime, with a database's guarantees."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from townsim.agents.agent import Agent as Agent
+    from townsim.agents.events import Answer as Answer
+    from townsim.agents.events import CellRan as CellRan
+    from townsim.agents.events import Event as Event
+    from townsim.agents.events import Replied as Replied
+    from townsim.agents.events import Stopped as Stopped
+    from townsim.agents.events import TextArrived as TextArrived
+    from townsim.agents.model import Message as Message
+    from townsim.agents.model import Model as Model
+    from townsim.agents.model import Reply as Reply
+    from townsim.agents.model import Request as Request
+    from townsim.agents.model import Usage as Usage
+    from townsim.agents.openai_model import OpenAIModel as OpenAIModel
+    from townsim.agents.scripted import ScriptedModel as ScriptedModel
+    from townsim.errors import CellFailed as CellFailed
+    from townsim.errors import ContextOverflow as ContextOverflow
+    from townsim.errors import LawBroken as LawBroken
+    from townsim.errors import ModelError as ModelError
+    from townsim.errors import ModelUnavailable as ModelUnavailable
+    from townsim.errors import Refused as Refused
+    from townsim.errors import RuntimeLost as RuntimeLost
+    from townsim.errors import TownsimError as TownsimError
+    from townsim.errors import UsageError as UsageError
+    from townsim.errors import WorldError as WorldError
+    from townsim.errors import WrongType as WrongType
+    from townsim.kernel.limits import Limits as Limits
+    from townsim.orchestrator.reports import Summary as Summary
+    from townsim.orchestrator.reports import TickReport as TickReport
+    from townsim.orchestrator.simulation import Simulation as Simulation
+    from townsim.runtime.ref import Ref as Ref
+    from townsim.runtime.results import CellResult as CellResult
+    from townsim.runtime.results import Change as Change
+    from townsim.runtime.results import Read as Read
+    from townsim.runtime.runtime import Runtime as Runtime
+    from townsim.runtime.session import Session as Session
+    from townsim.state.actions import action as action
+    from townsim.state.actions import caller as caller
+    from townsim.state.actions import law as law
+    from townsim.state.entity import Entity as Entity
+    from townsim.state.fields import private as private
+    from townsim.state.scene import Scene as Scene
+    from townsim.state.world import Character as Character
+    from townsim.state.world import World as World
+
+# Loaded on first use, so that a kernel starts without the agents, and `--help` without either.
+_EXPORTS = {
+    "agents.agent": "Agent",
+    "agents.events": "Answer CellRan Event Replied Stopped TextArrived",
+    "agents.model": "Message Model Reply Request Usage",
+    "agents.openai_model": "OpenAIModel",
+    "agents.scripted": "ScriptedModel",
+    "errors": "CellFailed ContextOverflow LawBroken ModelError ModelUnavailable Refused RuntimeLost TownsimError UsageError WorldError WrongType",
+    "kernel.limits": "Limits",
+    "orchestrator.reports": "Summary TickReport",
+    "orchestrator.simulation": "Simulation",
+    "runtime.ref": "Ref",
+    "runtime.results": "CellResult Change Read",
+    "runtime.runtime": "Runtime",
+    "runtime.session": "Session",
+    "state.actions": "action caller law",
+    "state.entity": "Entity",
+    "state.fields": "private",
+    "state.scene": "Scene",
+    "state.world": "Character World",
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_MODULES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'townsim' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"townsim.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -9,6 +9,10 @@ class UsageError(TownsimError, ValueError):
     """A mistake in what was asked for: an argument, a name, a file. Nothing was changed."""
 
 
+class WrongType(UsageError, TypeError):
+    """A retrieved object is not of the type that was asked for. It stays in the runtime."""
+
+
 class WorldError(TownsimError):
     """A bug in a world's own code: a hook raised, or a law of the whole world broke."""
 

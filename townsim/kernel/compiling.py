@@ -1,0 +1,54 @@
+"""Turns a cell's source into code."""
+
+import ast
+import warnings
+from functools import lru_cache
+from types import CodeType
+
+FILENAME = "<cell>"
+SHOW = "__show__"
+"""Called with the value of a cell's last expression."""
+RESUME = "__resume__"
+"""Called wherever the cell may have caught `finish` or its time limit, to raise it again."""
+
+_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+
+
+def _call(name: str, at: ast.stmt, *args: ast.expr) -> ast.stmt:
+    function = ast.copy_location(ast.Name(name, ast.Load()), at)
+    call = ast.copy_location(ast.Call(function, list(args), []), at)
+    return ast.copy_location(ast.Expr(call), at)
+
+
+class _Uncatchable(ast.NodeTransformer):
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        self.generic_visit(node)
+        node.body.insert(0, _call(RESUME, node.body[0]))
+        return node
+
+    def visit_With(self, node: ast.With | ast.AsyncWith) -> list[ast.AST]:
+        return [self.generic_visit(node), _call(RESUME, node)]
+
+    visit_AsyncWith = visit_With
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        self.generic_visit(node)
+        # Leaving a `finally` block early drops the exception that was passing through.
+        leaves = (ast.Continue, ast.Break, ast.Return)
+        if any(isinstance(part, leaves) for step in node.finalbody for part in ast.walk(step)):
+            node.finalbody.insert(0, _call(RESUME, node.finalbody[0]))
+        return node
+
+
+@lru_cache(maxsize=2048)
+def compile_cell(source: str) -> CodeType:
+    with warnings.catch_warnings():
+        # A warning would show only the first time that this source is seen.
+        warnings.simplefilter("ignore")
+        tree = compile(source, FILENAME, "exec", _FLAGS | ast.PyCF_ONLY_AST, dont_inherit=True)
+        if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+            tree.body[-1] = _call(SHOW, last, last.value)
+        if "try" in source or "with" in source:
+            _Uncatchable().visit(tree)
+        code: CodeType = compile(tree, FILENAME, "exec", _FLAGS, dont_inherit=True)
+    return code

@@ -1,0 +1,26 @@
+"""The limits on a cell."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from townsim.errors import UsageError
+
+HOOK_TIME_FACTOR = 20
+"""A World hook may take this many times as long as a cell."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What one cell may use."""
+
+    time: float = 30.0
+    """Seconds of running. Waiting in the queue does not count."""
+    output: int = 4_000
+    """Characters of output. Of more, the start and the end are kept."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            kinds = (int, float) if field.type is float else (int,)
+            if type(value) not in kinds or not 0 < value < 2**62:
+                raise UsageError(f"Limits.{field.name} must be a positive number, not {value!r}.")

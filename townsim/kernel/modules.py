@@ -1,0 +1,95 @@
+"""Imports the user's modules from source that was sent, so that no folder need be readable."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import linecache
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from townsim.kernel.protocol import Source
+from townsim.state.catalog import Catalog
+
+
+class SentModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        source = self.sources.get(fullname)
+        if source is None:
+            return None
+        spec = importlib.machinery.ModuleSpec(
+            fullname, self, origin=source.path, is_package=source.is_package
+        )
+        spec.has_location = bool(source.path)
+        if source.is_package and source.path:
+            spec.submodule_search_locations = [str(Path(source.path).parent)]
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.sources[module.__name__]
+        exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
+
+    def get_source(self, fullname: str) -> str:
+        return self.sources[fullname].text
+
+    def install(self, sources: list[Source], catalog: Catalog) -> None:
+        """In a kernel of its own, these are simply the modules that `import` finds."""
+        for source in sources:
+            if self.sources.get(source.name, source) != source:
+                sys.modules.pop(source.name, None)
+                linecache.cache.pop(source.path, None)
+            self.sources[source.name] = source
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def load_aside(self, sources: list[Source], catalog: Catalog) -> None:
+        """In the host, import them for this catalog alone, unless the host has the same code."""
+        self.sources.update((source.name, source) for source in sources)
+        if not catalog.modules and all(_is_loaded(source) for source in sources):
+            return
+        before = {name: sys.modules.pop(name, None) for name in self.sources}
+        parents = {name: _parent_attribute(name) for name in self.sources}
+        sys.modules.update(catalog.modules)
+        sys.meta_path.insert(0, self)
+        try:
+            for source in sources:
+                catalog.modules[source.name] = importlib.import_module(source.name)
+        finally:
+            sys.meta_path.remove(self)
+            for name, module in before.items():
+                sys.modules.pop(name, None)
+                if module is not None:
+                    sys.modules[name] = module
+            for name, (parent, value) in parents.items():
+                if parent is not None:
+                    vars(parent).pop(name.rpartition(".")[2], None)
+                    if value is not None:
+                        setattr(parent, name.rpartition(".")[2], value)
+
+
+def _parent_attribute(name: str) -> tuple[ModuleType | None, object]:
+    parent_name, _, child = name.rpartition(".")
+    parent = sys.modules.get(parent_name)
+    return parent, vars(parent).get(child) if parent else None
+
+
+def read_source(path: str) -> str | None:
+    try:
+        return importlib.util.decode_source(Path(path).read_bytes())
+    except (OSError, SyntaxError, UnicodeDecodeError):
+        return None
+
+
+def _is_loaded(source: Source) -> bool:
+    module = sys.modules.get(source.name)
+    if module is None:
+        return False
+    path = getattr(module, "__file__", None)
+    return (read_source(path) if path else "") == source.text

@@ -1,0 +1,104 @@
+"""Captures what a cell prints, capped as it arrives."""
+
+import io
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from townsim.errors import Refused
+from townsim.state.scalars import valid_text
+
+
+class Capture(io.TextIOBase):
+    """Keeps the start and the end of the text."""
+
+    encoding = "utf-8"
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._parts: list[str] = []
+        self._held = 0
+        self._dropped = 0
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        self._parts.append(text)
+        self._held += len(text)
+        if self._held > 4 * self._limit:
+            self._squeeze()
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """A cell cannot close its output."""
+
+    def read(self, size: int | None = -1) -> NoReturn:
+        raise Refused("there is nobody to type input. Decide in your code.")
+
+    readline = read  # type: ignore[assignment]
+
+    def _squeeze(self) -> tuple[str, str]:
+        text, half = "".join(self._parts), self._limit // 2
+        head, tail = text[:half], text[max(half, len(text) - (self._limit - half)) :]
+        self._dropped += len(text) - len(head) - len(tail)
+        self._parts, self._held = [head, tail], len(head) + len(tail)
+        return head, tail
+
+    def text(self) -> str:
+        if not self._parts:
+            return ""
+        head, tail = self._squeeze()
+        gap = f"\n[… {self._dropped:,} characters left out …]\n" if self._dropped else ""
+        return valid_text(head + gap + tail)
+
+
+capturing: ContextVar[Capture | None] = ContextVar("townsim_capture", default=None)
+
+
+class _Switch:
+    """A standard stream that is the capture for a cell, and itself for the host's threads."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(capturing.get() or self.stream, name)
+
+
+_STREAMS = ("stdout", "stderr", "stdin")
+_lock = threading.Lock()
+_users = 0
+_switches = {name: _Switch(None) for name in _STREAMS}
+
+
+@contextmanager
+def switched_streams() -> Iterator[None]:
+    """Several inline kernels may be running, so the last one to stop puts the streams back."""
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            for name, switch in _switches.items():
+                if getattr(sys, name) is not switch:
+                    switch.stream = getattr(sys, name)
+        reclaim_streams()
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                for name, switch in _switches.items():
+                    setattr(sys, name, switch.stream)
+
+
+def reclaim_streams() -> None:
+    """Undo any cell's assignment to `sys.stdout`."""
+    for name, switch in _switches.items():
+        setattr(sys, name, switch)

@@ -1,0 +1,320 @@
+"""The messages between a host and its kernel. All are plain data.
+
+An `Entry` is an input that the journal numbers and keeps, so its fields are part of the run file's
+format: add to them, with defaults, but never rename one. A `Query` changes nothing.
+"""
+
+import sys
+from typing import Any
+
+import msgspec
+
+from townsim.kernel.limits import Limits
+from townsim.state.changes import NO_CHANGES, ChangeSet
+from townsim.state.scene import Scene
+from townsim.state.storage import Encoded
+
+ORCHESTRATOR = "orchestrator"
+ANSWER = "__answer__"
+"""The session variable that holds what `finish` was given."""
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class Data(msgspec.Struct, omit_defaults=True):
+    pass
+
+
+class Tagged(Data, tag=True):
+    pass
+
+
+class Parcel(Tagged, dict=True):
+    """Named values on their way in or out."""
+
+    data: bytes
+    buffers: list[bytearray] = []
+    entities: list[tuple[str, dict[str, Encoded]]] = []
+    """The class and fields of each entity that travels by value. The first is number -1."""
+    python: str = ""
+    """The Python that wrote `data`, if there is bytecode in it."""
+    unsaved: list[str] = []
+    """The values that only an inline kernel could be given."""
+
+
+class Source(Data):
+    name: str
+    text: str
+    path: str
+    is_package: bool = False
+
+
+class Config(Data):
+    seed: int
+    limits: Limits
+    paths: list[str] = []
+
+
+class Entry(Tagged):
+    pass
+
+
+class Define(Entry):
+    """The user's code: modules as source, and classes that have no module by value."""
+
+    modules: list[Source] = []
+    classes: Parcel | None = None
+
+
+class Inject(Entry):
+    values: Parcel
+    session: str | None = None
+    description: str = ""
+
+
+class OpenSession(Entry):
+    session: str
+    values: Parcel
+    admin: bool = False
+
+
+class CloseSession(Entry):
+    session: str
+
+
+class Cell(Entry):
+    session: str
+    source: str
+    targets: dict[str, int] = {}
+    """Entities that the source knows by these names, for this cell only."""
+    scheduled: bool = False
+    """Whether a simulation's tick ran it, as a turn or an intervention."""
+    sealed: bool = False
+    """Keep the cell's actions for `Reveal`, and leave the world as it is."""
+
+
+class Reveal(Entry):
+    """Make the moves that a session's sealed cells chose."""
+
+    session: str
+    source: str
+
+
+class RefCell(Entry):
+    """An assignment or a call through a Ref."""
+
+    source: str
+    values: Parcel
+    released: list[int] = []
+
+
+class Setup(Entry):
+    world: str
+    agents: int
+    settings: Parcel
+
+
+class BeginTick(Entry):
+    pass
+
+
+class Cast(Entry):
+    """Give every character a session, and ask the world who acts."""
+
+    ask_turn: bool = True
+
+
+class Observe(Entry):
+    session: str
+    interface: str
+    """`routine`, `code` or `choice`: what the character is going to need."""
+    again: bool = False
+    """For a further step in the same tick, which needs the actions but no new observation."""
+
+
+class Step(Entry):
+    pass
+
+
+class Survey(Entry):
+    """Check the world's laws and measure it."""
+
+
+class Query(Tagged):
+    pass
+
+
+class Look(Query):
+    question: str
+    values: Parcel
+
+
+class Retrieve(Query):
+    values: Parcel
+
+
+class Describe(Query):
+    session: str
+    interface: str
+    next_tick: bool = False
+    """Observe too, as if the next tick had begun."""
+
+
+class Found(Tagged):
+    """What a Ref led to: a scalar, an entity, a kept result, or something else."""
+
+    kind: str
+    value: Encoded = None
+    number: int = 0
+    label: str = ""
+    items: "list[Found]" = []
+
+
+class Injected(Tagged):
+    numbers: list[int]
+    """The number of each entity in the parcel."""
+    found: Found | None = None
+
+
+class Player(Data):
+    session: str
+    name: str
+    kinds: list[str]
+    """The character's class, then its bases."""
+
+
+class Players(Tagged):
+    everyone: list[Player]
+    acting: list[str]
+    simultaneous: bool
+
+
+class Parameter(Data):
+    name: str
+    schema: dict[str, Any]
+    required: bool
+    targets: dict[str, int] = {}
+    """The entity that each of the schema's labels stands for."""
+
+
+class Offer(Data):
+    """An action that can be chosen now."""
+
+    name: str
+    doc: str
+    parameters: list[Parameter]
+    owner: str = "me"
+    number: int = 0
+
+
+class Briefing(Tagged):
+    reference: str = ""
+    """Names, types and signatures."""
+    instructions: str = ""
+    observation: str = ""
+    openings: list[str] = []
+    """The conditional actions that are possible now."""
+    offers: list[Offer] = []
+    routine: str = ""
+
+
+class Measures(Tagged):
+    tick: int
+    state_hash: str
+    metrics: dict[str, int | float]
+    done: bool
+    agents: int
+    scene: Scene | None = None
+
+
+class Failure(Data):
+    kind: str
+    message: str
+    line: int | None = None
+    stopped: bool = False
+    """It ran out of time or memory, or its kernel died. Such an entry is never run again."""
+
+
+class Outcome(Data):
+    failure: Failure | None = None
+    output: str = ""
+    effects: ChangeSet = NO_CHANGES
+    finished: bool = False
+    viewer: int | None = None
+    """Whose private fields the author may see: 0 for nobody's, None for everybody's."""
+    value: "Found | Injected | Parcel | Players | Briefing | Measures | Snapshot | None" = None
+
+
+class SavedEntity(msgspec.Struct):
+    number: int
+    kind: str
+    fields: dict[str, Encoded]
+    writers: dict[str, tuple[int, str]]
+
+
+class SavedSession(Data):
+    name: str
+    admin: bool
+    me: int
+    plays: bool
+    count: tuple[int, int]
+    descriptions: dict[str, str]
+    notices: list[str]
+    moves: list[Encoded]
+
+
+class Snapshot(Tagged):
+    """All that a kernel holds, except the code that was defined in it."""
+
+    entities: bytes
+    """A JSON list of `SavedEntity`."""
+    next_number: int
+    world: int
+    world_name: str
+    descriptions: dict[str, str]
+    sessions: list[SavedSession]
+    objects: Parcel
+    lost: list[tuple[str, str]] = []
+    """The session (empty if shared) and name of each variable that could not be saved."""
+
+
+class Save(Query):
+    pinned: list[int] = []
+    """Entities that the host can still name, though the world may have dropped them."""
+
+
+class Restore(Query):
+    snapshot: Snapshot
+
+
+AnyEntry = (
+    Define
+    | Inject
+    | OpenSession
+    | CloseSession
+    | Cell
+    | Reveal
+    | RefCell
+    | Setup
+    | BeginTick
+    | Cast
+    | Observe
+    | Step
+    | Survey
+)
+
+
+class Redo(Query):
+    """Run an entry again. Where the result differs, the recorded one wins."""
+
+    entry: AnyEntry
+    recorded: Outcome
+    run: bool = True
+    """If false, only the recorded changes are applied."""
+
+
+Message = AnyEntry | Look | Retrieve | Describe | Save | Restore | Redo
+
+encode = msgspec.msgpack.Encoder().encode
+decode_entry = msgspec.msgpack.Decoder(AnyEntry).decode
+decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
+decode_batch = msgspec.msgpack.Decoder(list[tuple[int, Message]]).decode

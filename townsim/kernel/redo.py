@@ -1,0 +1,70 @@
+"""Runs a recorded entry again. Where the result differs, the recorded changes win."""
+
+from collections.abc import Callable
+
+from townsim.kernel.explain import hook_failure
+from townsim.kernel.parcels import entity_class
+from townsim.kernel.protocol import Outcome, Redo
+from townsim.kernel.runner import Runner
+from townsim.state.changes import ChangeSet, FieldChange
+from townsim.state.encoding import to_json
+from townsim.state.rights import Rights
+from townsim.state.schema import schema_of
+from townsim.state.storage import blank
+from townsim.state.transaction import Transaction
+from townsim.state.world import World
+
+
+class Differs(Exception):
+    """An entry gave another result than the recorded one."""
+
+
+def redo(
+    runner: Runner, message: Redo, author: str, run: Callable[[], Outcome]
+) -> tuple[Outcome, bool]:
+    """The new outcome, and whether it is the recorded one."""
+    recorded = message.recorded
+    sealed = getattr(message.entry, "sealed", False)
+
+    def veto(txn: Transaction, changes: list[FieldChange]) -> None:
+        if recorded.failure or not (
+            sealed or to_json(changes) == to_json(recorded.effects.changes)
+        ):
+            raise Differs
+
+    outcome = None
+    if message.run:
+        runner.veto = veto
+        try:
+            outcome = run()
+        finally:
+            runner.veto = None
+        if outcome.failure is None:
+            return outcome, recorded.failure is None
+        if recorded.failure is not None:
+            return outcome, outcome.failure.kind == recorded.failure.kind
+    imposed = runner.attempt(
+        Rights(author, trusted=True),
+        lambda txn: _impose(txn, recorded.effects),
+        lambda error: hook_failure(error, "applying the recorded changes"),
+        None,
+    )
+    if imposed.failure is not None:
+        imposed.failure.kind = Differs.__name__
+        imposed.failure.stopped = True
+    return imposed, False
+
+
+def _impose(txn: Transaction, effects: ChangeSet) -> None:
+    store = txn.store
+    for number, kind in effects.created.items():
+        record = blank(entity_class(store.catalog.resolve, kind))
+        txn.create(record, number)
+        record.hash = number
+        if store.world is None and isinstance(record.entity, World):
+            store.world = record.entity
+    for change in effects.changes:
+        record = store.records[change.entity]
+        before = store.encoder().encode(record.values[change.field]) if change.edits else None
+        value = store.decode(change.applied_to(before), for_fields=True)
+        schema_of(type(record.entity)).fields[change.field].write(txn, record, value)

@@ -1,0 +1,46 @@
+"""A kernel process: reads batches from one pipe and writes outcomes to another."""
+
+import fcntl
+import mmap
+import os
+import signal
+import sys
+
+import msgspec
+
+from townsim.kernel import protocol
+from townsim.kernel.frames import COUNTER, read_frame, write_frame
+from townsim.kernel.kernel import Kernel
+
+
+def die_with_owner(lifeline: int) -> None:
+    """Have the system kill this process group when the pipe closes, even in the middle of C code."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    else:
+        signal.signal(signal.SIGIO, lambda *_: os.killpg(0, signal.SIGKILL))
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def serve(inbox: int, outbox: int, lifeline: int, progress: int) -> None:
+    die_with_owner(lifeline)
+    for descriptor in (inbox, outbox, lifeline, progress):
+        os.set_inheritable(descriptor, False)
+    started = mmap.mmap(progress, COUNTER.size)
+    count = 0
+    with open(inbox, "rb") as reader:
+        config = msgspec.msgpack.decode(read_frame(reader) or b"", type=protocol.Config)
+        sys.path.extend(path for path in config.paths if path not in sys.path)
+        kernel = Kernel(config)
+        with kernel.serving():
+            while frame := read_frame(reader):
+                for number, message in protocol.decode_batch(frame):
+                    count += 1
+                    COUNTER.pack_into(started, 0, count)
+                    write_frame(outbox, protocol.encode(kernel.handle(number, message)))
+
+
+def main() -> None:
+    serve(*map(int, sys.argv[2:]))
+    os._exit(0)  # without waiting for threads that cells started

@@ -1,0 +1,176 @@
+"""Packs the host's objects for a kernel, and unpacks what comes back."""
+
+from __future__ import annotations
+
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from townsim.errors import UsageError
+from townsim.kernel.parcels import Live, Passengers, copies_of, live_part, with_live
+from townsim.kernel.pickling import Pickler, Recipe, Unpickler, hook
+from townsim.kernel.protocol import Define, Found, Parcel, Source
+from townsim.runtime.ref import Address, Ref, address_of
+from townsim.runtime.sources import own_sources
+from townsim.state.catalog import Catalog
+from townsim.state.decoding import Decoder
+from townsim.state.storage import EntityBase, record_of
+
+
+class Packed(NamedTuple):
+    parcel: Parcel
+    entities: list[EntityBase]
+
+
+class _Sender(Pickler):
+    """Sends a function by value, under a name by which it can come back."""
+
+    def __init__(self, cargo: Cargo, passengers: Passengers | None) -> None:
+        super().__init__(cargo.catalog)
+        self.cargo = cargo
+        self.passengers = passengers
+        self.by_value: dict[str, Any] = {}
+        self.met_ref = False
+
+    def entity_number(self, entity: EntityBase) -> int:
+        return self.passengers.number_of(entity) if self.passengers else 0
+
+    def named(self, thing: Any) -> Recipe | None:
+        name = self.catalog.name_of(thing)
+        defining = self.passengers is None
+        unsent = name in self.catalog.listed and name not in self.cargo.defined
+        if name is not None and unsent and (defining or type(thing) is FunctionType):
+            self.by_value[name] = thing
+            return None
+        return super().named(thing)
+
+    def special(self, obj: Any) -> Recipe | None:
+        if issubclass(type(obj), ModuleType):
+            self.cargo.modules_met.append(obj.__name__)
+        address = address_of(obj) if type(obj) is Ref else obj
+        if type(address) is not Address:
+            return None
+        if address.link.cargo is not self.cargo or self.passengers is None:
+            raise UsageError("a Ref works only in its own runtime. Retrieve the object first")
+        self.met_ref = True
+        return hook("ref", address.root, address.steps)
+
+    def send(self, value: Any) -> Parcel:
+        self.dump(value)
+        self.dump(dict(self.by_value))
+        return self.parcel()
+
+
+class Cargo:
+    def __init__(self, *, by_reference: bool, recorded: bool) -> None:
+        self.by_reference = by_reference
+        self.recorded = recorded
+        self.catalog = Catalog(grows=True)
+        self.numbers: WeakKeyDictionary[EntityBase, int] = WeakKeyDictionary()
+        """The host's entities that have been injected."""
+        self.defined: set[str] = set()
+        self.modules_met: list[str] = []
+        self.modules_sent: set[str] = set()
+        self._carried: set[str] = set()
+        self._names_seen = 0
+
+    def _known(self, entity: Any) -> int | None:
+        if type(entity) is Ref:
+            address = address_of(entity)
+            if address.link.cargo is not self or address.root[0] != "entity" or address.steps:
+                raise UsageError("a field can be given a Ref only to an entity of the same runtime")
+            return int(address.root[1])
+        store = record_of(entity).store
+        if store is None:
+            return self.numbers.get(entity)
+        if store.catalog is not self.catalog:
+            raise UsageError(f"this {type(entity).__name__} lives in another runtime that is open")
+        return store.number_of(entity)
+
+    def pack(self, values: dict[str, Any]) -> Packed:
+        passengers = Passengers(self.catalog, self._known, stand_in=Ref)
+        if self.by_reference:
+            parcel = self._lend(values, passengers)
+        else:
+            try:
+                parcel = self._send(values, passengers)
+            except Exception as error:
+                raise self._unsendable(values, error) from None
+        parcel.entities = passengers.packed()
+        return Packed(parcel, passengers.entities)
+
+    def _send(self, values: dict[str, Any], passengers: Passengers) -> Parcel:
+        sender = _Sender(self, passengers)
+        parcel = sender.send(values)
+        self._carried.update(sender.by_value)
+        return parcel
+
+    def _unsendable(self, values: dict[str, Any], error: Exception) -> UsageError:
+        for name, value in values.items():
+            try:
+                self._send({name: value}, Passengers(self.catalog, self._known, stand_in=Ref))
+            except Exception:
+                break
+        return UsageError(f"{name} cannot be sent to the runtime: {str(error).rstrip('.')}.")
+
+    def _lend(self, values: dict[str, Any], passengers: Passengers) -> Parcel:
+        """Pickling here only finds the entities and the Refs, and fills a run file."""
+        lent, copied, unsaved = {}, {}, []
+        for name, value in values.items():
+            sender = _Sender(self, passengers)
+            try:
+                sender.dump(value)
+            except UsageError as error:
+                raise UsageError(f"{name} cannot be sent to the runtime: {error}.") from None
+            except Exception:
+                unsaved.append(name)
+            self._carried.update(sender.by_value)
+            (copied if sender.met_ref and name not in unsaved else lent)[name] = value
+        parcel = Parcel(b"")
+        if self.recorded:
+            parcel = self._send({k: v for k, v in values.items() if k not in unsaved}, passengers)
+            parcel.unsaved = unsaved
+        rest = self._send(copied, passengers) if copied else None
+        return with_live(parcel, Live(lent, passengers.entities, rest))
+
+    def definitions(self) -> Define | None:
+        """The code that what was packed needs, and that the kernel has not been sent."""
+        met = self.catalog.met
+        if (self.by_reference and not self.recorded) or (
+            self._names_seen == len(met) and not self.modules_met
+        ):
+            return None
+        listed = self.catalog.listed
+        skipped = self.defined | self._carried
+        wanted = {n: listed[n] for n in met[self._names_seen :] if n in listed and n not in skipped}
+        classes = self._define(wanted) if wanted else None
+        modules = [n.partition(":")[0] for n in met[self._names_seen :] if n not in listed]
+        sources: list[Source] = []
+        for module in dict.fromkeys([*modules, *self.modules_met]):
+            sources.extend(own_sources(module, self.modules_sent))
+        self._names_seen, self.modules_met = len(met), []
+        return Define(sources, classes) if sources or classes else None
+
+    def _define(self, wanted: dict[str, Any]) -> Parcel | None:
+        sender = _Sender(self, None)
+        try:
+            parcel = sender.send(wanted)
+        except Exception as error:
+            for name in wanted:
+                self.catalog.forget(name)
+            names = ", ".join(thing.__name__ for thing in wanted.values())
+            raise UsageError(
+                f"the code of {names} cannot be sent to the runtime: {error}."
+            ) from None
+        self.defined.update(sender.by_value)
+        return parcel
+
+    def unpack(self, parcel: Parcel) -> Any:
+        live = live_part(parcel)
+        if live is not None:
+            return live.values["value"]
+        records = copies_of(parcel, self.catalog.resolve)
+        return Unpickler(parcel, self.catalog, entity=lambda n: records[-n - 1].entity).load()
+
+    def scalar(self, found: Found) -> Any:
+        return Decoder(self.catalog.resolve, int).decode(found.value)

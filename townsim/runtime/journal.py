@@ -1,0 +1,59 @@
+"""The record from which a lost kernel is rebuilt."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from townsim.kernel import protocol as p
+
+
+class Logged(NamedTuple):
+    number: int
+    entry: p.AnyEntry
+    encoded: bytes
+    """The entry as it was sent. Its buffers, unlike those of `entry`, cannot change afterwards."""
+    outcome: p.Outcome
+
+
+class Plan(NamedTuple):
+    """One way to rebuild a kernel: load the code, restore the snapshot, and redo the rest."""
+
+    definitions: Sequence[Logged]
+    snapshot: p.Snapshot | None
+    tail: Iterable[Logged]
+
+
+def leaves_a_mark(logged: Logged) -> bool:
+    """Whether a kernel differs for having run this entry."""
+    failure = logged.outcome.failure
+    if isinstance(logged.entry, p.Observe | p.Survey):
+        return False
+    if isinstance(logged.entry, p.Cell | p.RefCell | p.Reveal):
+        return failure is None or not failure.stopped
+    return failure is None
+
+
+class Journal:
+    """Kept in memory, and cut back at each checkpoint."""
+
+    lasting = False
+
+    def __init__(self) -> None:
+        self.last_number = 0
+        self._definitions: list[Logged] = []
+        self._snapshot: p.Snapshot | None = None
+        self._tail: list[Logged] = []
+
+    def append(self, entries: Sequence[Logged]) -> None:
+        self._tail.extend(filter(leaves_a_mark, entries))
+        self.last_number = entries[-1].number
+
+    def checkpoint(self, snapshot: p.Snapshot) -> None:
+        self._definitions.extend(x for x in self._tail if isinstance(x.entry, p.Define))
+        self._snapshot, self._tail = snapshot, []
+
+    def plans(self) -> Iterator[Plan]:
+        """The ways to rebuild, quickest first."""
+        yield Plan(self._definitions, self._snapshot, self._tail)
+
+    def close(self) -> None:
+        self._definitions, self._snapshot, self._tail = [], None, []

@@ -1,0 +1,161 @@
+"""Starts a kernel process, talks to it, and ends it when it overruns."""
+
+import contextlib
+import mmap
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+from typing import NamedTuple
+
+from townsim.errors import UsageError
+from townsim.kernel.frames import COUNTER, IN_KERNEL, write_frame
+
+GRACE = 1.0
+"""Seconds that a cell gets, after its limit, to stop by itself."""
+
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from townsim.kernel.serve import main; main()"
+_INHERITED = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONHOME")
+_INHERITED_PREFIXES = ("LC_", "OPENBLAS_", "OMP_", "MKL_")
+
+
+class Death(NamedTuple):
+    cause: str
+    began: bool
+    """Whether the first entry without an outcome had started to run."""
+    overran: bool = False
+
+
+class Progress(NamedTuple):
+    outcomes: list[bytes]
+    death: Death | None = None
+    busy: bool = False
+    """Whether one entry has been running for all of this wait."""
+
+
+def _environment() -> dict[str, str]:
+    """No API keys, and the same hashes in every kernel."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _INHERITED or name.startswith(_INHERITED_PREFIXES)
+    }
+    return {**kept, "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "MPLBACKEND": "agg", IN_KERNEL: "1"}
+
+
+class KernelProcess:
+    def __init__(self, config: bytes) -> None:
+        if os.name != "posix":
+            raise UsageError("townsim's kernel process needs Linux or macOS. On Windows, use WSL.")
+        inbox, self._to_kernel = os.pipe()
+        self._from_kernel, outbox = os.pipe()
+        lifeline, self._lifeline = os.pipe()
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        with tempfile.TemporaryFile() as progress:
+            progress.truncate(COUNTER.size)
+            self._started = mmap.mmap(progress.fileno(), COUNTER.size)
+            theirs = (inbox, outbox, lifeline, progress.fileno())
+            root = str(Path(__file__).parents[2])
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, root, *map(str, theirs)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._stderr,
+                pass_fds=theirs,
+                env=_environment(),
+                start_new_session=True,
+            )
+        for descriptor in (inbox, outbox, lifeline):
+            os.close(descriptor)
+        self._owner = os.getpid()
+        self._poller = select.poll()
+        self._poller.register(self._from_kernel, select.POLLIN)
+        self._buffer = bytearray()
+        self._limits: deque[float | None] = deque()
+        self._answered = 0
+        self._running_since: float | None = None
+        self._closed = False
+        self.send(config, [])
+
+    def send(self, batch: bytes, limits: list[float | None]) -> None:
+        """Hand over a batch, with the seconds that each of its messages may take."""
+        self._limits.extend(limits)
+        with contextlib.suppress(BrokenPipeError):  # `collect` will say how it died
+            write_frame(self._to_kernel, batch)
+
+    def collect(self, seconds: float) -> Progress:
+        """The outcomes that arrive until the batch is done, the kernel dies or the time is up."""
+        outcomes: list[bytes] = []
+        was_running = self._running_since
+        until = time.monotonic() + seconds
+        while self._limits:
+            if self._poller.poll(25):
+                data = os.read(self._from_kernel, 1 << 18)
+                if not data:
+                    return Progress(outcomes, self._death(overran=False))
+                self._buffer += data
+                self._take_frames(outcomes)
+            elif self.process.poll() is not None and not self._poller.poll(0):
+                return Progress(outcomes, self._death(overran=False))  # a child holds the pipe
+            elif self._overrunning():
+                return Progress(outcomes, self._death(overran=True))
+            if time.monotonic() > until:
+                break
+        return Progress(outcomes, busy=was_running is not None and not outcomes)
+
+    def _take_frames(self, outcomes: list[bytes]) -> None:
+        buffer, at = self._buffer, 0
+        with memoryview(buffer) as view:
+            while len(buffer) - at >= COUNTER.size:
+                end = at + COUNTER.size + COUNTER.unpack_from(buffer, at)[0]
+                if end > len(buffer):
+                    break
+                outcomes.append(bytes(view[at + COUNTER.size : end]))
+                at = end
+                self._limits.popleft()
+                self._answered += 1
+                self._running_since = None
+        del buffer[:at]
+
+    def _began(self) -> bool:
+        return bool(COUNTER.unpack_from(self._started)[0] > self._answered)
+
+    def _overrunning(self) -> bool:
+        if self._running_since is None:
+            self._running_since = time.monotonic() if self._began() else None
+            return False
+        limit = self._limits[0]
+        return limit is not None and time.monotonic() - self._running_since > limit + GRACE
+
+    def _death(self, *, overran: bool) -> Death:
+        if not overran:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(0.5)
+        self._kill()
+        code = self.process.returncode
+        cause = f"exit status {code}" if code >= 0 else f"signal {signal.Signals(-code).name}"
+        if not self._answered and not self._began():
+            self._stderr.seek(0)
+            said = self._stderr.read().decode(errors="replace").strip().splitlines()
+            cause = said[-1] if said else cause
+        return Death(cause, self._began(), overran)
+
+    def _kill(self) -> None:
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+    def close(self) -> None:
+        if not self._closed and os.getpid() == self._owner:
+            self._closed = True
+            self._kill()
+            for descriptor in (self._to_kernel, self._from_kernel, self._lifeline):
+                os.close(descriptor)
+            self._stderr.close()
+            self._started.close()

@@ -1,0 +1,221 @@
+"""`Ref`: a handle on an object inside a runtime."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from townsim.kernel.offers import variable_for
+
+if TYPE_CHECKING:
+    from townsim.kernel.protocol import Found
+    from townsim.runtime.link import Link
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where an object is: an entity, a name or a call's result, and the steps from there."""
+
+    link: Link
+    root: tuple[Any, ...]
+    label: str
+    steps: tuple[tuple[str, Any], ...] = ()
+    keeper: object = None
+    """A call's result is kept in the runtime for as long as this object lives."""
+
+    def then(self, kind: str, key: Any) -> Address:
+        return replace(self, steps=(*self.steps, (kind, key)))
+
+    def value(self, found: Found) -> Any:
+        """What the user gets for what is at this address."""
+        if found.kind == "scalar":
+            return self.link.cargo.scalar(found)
+        return Ref(self.anchored(found))
+
+    def anchored(self, found: Found) -> Address:
+        """An entity is held by its number, so that its Ref follows it wherever it moves."""
+        if found.kind == "entity":
+            self.link.pinned.add(found.number)
+            return Address(self.link, ("entity", found.number), found.label)
+        if found.kind == "kept":
+            return Address(self.link, ("kept", found.number), "result", (), self.link.keep(found))
+        return self
+
+    def get(self) -> Any:
+        return self.value(self.link.look("value", self))
+
+    def ask(self, question: str, other: Any = None) -> Any:
+        return self.value(self.link.look(question, self, other))
+
+
+class _Statement:
+    """The text of the cell that a Ref runs, and the objects that its names stand for."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.values: dict[str, Any] = {}
+
+    def text(self, value: Any) -> str:
+        address = address_of(value) if type(value) is Ref else value
+        if type(address) is not Address:
+            return repr(value) if _is_literal(value) else self._bind("value", value)
+        text = self._bind(variable_for(address.label), replace(address, steps=()))
+        for kind, key in address.steps:
+            if kind == "attribute":
+                text = f"{text}.{key}"
+            else:
+                text = f"{text}[{self.text(key)}]" if kind == "item" else f"[*{text}][{key}]"
+        return text
+
+    def _bind(self, wanted: str, value: Any) -> str:
+        name, count = wanted, 1
+        while name in self.values and not _same_root(self.values[name], value):
+            count += 1
+            name = f"{wanted}_{count}"
+        self.values[name] = value
+        return name
+
+    def run(self, source: str) -> Any:
+        return self.address.value(self.address.link.run(source, self.values))
+
+
+def _same_root(left: Any, right: Any) -> bool:
+    return type(left) is type(right) is Address and left.root == right.root
+
+
+def _is_literal(value: Any, depth: int = 0) -> bool:
+    if type(value) in (list, tuple, dict) and depth < 3 and len(value) <= 10:
+        parts = [*value, *value.values()] if type(value) is dict else value
+        return all(_is_literal(part, depth + 1) for part in parts)
+    if type(value) not in (str, int, float, bool, type(None)):
+        return False
+    try:
+        return len(text := repr(value)) <= 200 and bool(ast.literal_eval(text) == value)
+    except ValueError:
+        return False
+
+
+def _assign(target: Address, value: Any) -> None:
+    given = address_of(value) if type(value) is Ref else None
+    # After `ref.items += [x]`, Python assigns the result back to where it already is.
+    if given is None or given.keeper is not _IN_PLACE or given.steps[:-1] != target.steps[:-1]:
+        statement = _Statement(target)
+        statement.run(f"{statement.text(target)} = {statement.text(value)}")
+
+
+def _delete(target: Address) -> None:
+    statement = _Statement(target)
+    statement.run(f"del {statement.text(target)}")
+
+
+def _in_place(operator: str) -> Any:
+    def method(self: Ref, other: Any) -> Ref:
+        address = address_of(self)
+        statement = _Statement(address)
+        statement.run(f"{statement.text(address)} {operator} {statement.text(other)}")
+        return Ref(replace(address, keeper=address.keeper or _IN_PLACE))
+
+    return method
+
+
+_IN_PLACE = object()
+
+
+class Ref:
+    """A live view of an object in a runtime.
+
+    Scalars come out as values, and everything else as further Refs. Assigning to a Ref or calling
+    it runs a cell of the orchestrator. `Runtime.retrieve(ref)` gives a copy of the object itself.
+    """
+
+    __slots__ = ("_address",)
+
+    def __init__(self, address: Address) -> None:
+        object.__setattr__(self, "_address", address)
+
+    def __getattr__(self, name: str) -> Any:
+        # Notebooks and libraries probe for these, and must not take the object's for the Ref's.
+        if name.startswith(("__", "_ipython", "_repr_")) or not name.isidentifier():
+            raise AttributeError(name)
+        return address_of(self).then("attribute", name).get()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.isidentifier():
+            raise AttributeError(f"{name!r} cannot be an attribute's name")
+        _assign(address_of(self).then("attribute", name), value)
+
+    def __delattr__(self, name: str) -> None:
+        if not name.isidentifier():
+            raise AttributeError(name)
+        _delete(address_of(self).then("attribute", name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return address_of(self).then("item", key).get()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _assign(address_of(self).then("item", key), value)
+
+    def __delitem__(self, key: Any) -> None:
+        _delete(address_of(self).then("item", key))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        statement = _Statement(address_of(self))
+        callee = statement.text(self)
+        parts = [statement.text(value) for value in args]
+        for name, value in kwargs.items():
+            text = statement.text(value)
+            parts.append(f"{name}={text}" if name.isidentifier() else f"**{{{name!r}: {text}}}")
+        return statement.run(f"{callee}({', '.join(parts)})")
+
+    def __iter__(self) -> Iterator[Any]:
+        address = address_of(self)
+        found = address.link.look("items", address)
+        return iter([address.then(found.kind, i).value(x) for i, x in enumerate(found.items)])
+
+    def __len__(self) -> int:
+        return int(address_of(self).ask("len"))
+
+    def __bool__(self) -> bool:
+        return bool(address_of(self).ask("bool"))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(address_of(self).ask("contains", item))
+
+    def __eq__(self, other: object) -> bool:
+        mine = address_of(self)
+        if type(other) is Ref:
+            theirs = address_of(other)
+            if theirs.link is not mine.link:
+                return False
+            if mine.root[0] == theirs.root[0] == "entity" and not (mine.steps or theirs.steps):
+                return mine.root == theirs.root
+        return bool(mine.ask("equal", other))
+
+    def __hash__(self) -> int:
+        address = address_of(self)
+        if address.root[0] != "entity" or address.steps:
+            raise TypeError("only a Ref to an entity is hashable")
+        return hash(address.root)
+
+    def __dir__(self) -> list[str]:
+        address = address_of(self)
+        return [str(item.value) for item in address.link.look("dir", address).items]
+
+    def __repr__(self) -> str:
+        address = address_of(self)
+        if address.link.closed:
+            return f"<Ref to {_Statement(address).text(address)}, in a closed runtime>"
+        return str(address.ask("repr"))
+
+    __iadd__ = _in_place("+=")
+    __isub__ = _in_place("-=")
+    __imul__ = _in_place("*=")
+    __ior__ = _in_place("|=")
+    __iand__ = _in_place("&=")
+
+
+def address_of(ref: Ref) -> Address:
+    address: Address = object.__getattribute__(ref, "_address")
+    return address

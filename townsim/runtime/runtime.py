@@ -1,0 +1,136 @@
+"""`Runtime`: owns the objects, and runs cells against them."""
+
+import os
+import sys
+from typing import Any, Literal, Self, TypeVar, get_args, overload
+
+from townsim.errors import UsageError
+from townsim.kernel import protocol as p
+from townsim.kernel.frames import IN_KERNEL
+from townsim.kernel.limits import Limits
+from townsim.runtime.backends import Backend, InlineBackend, ProcessBackend
+from townsim.runtime.cargo import Cargo
+from townsim.runtime.engine import Engine
+from townsim.runtime.journal import Journal
+from townsim.runtime.link import Link, value_of
+from townsim.runtime.ray_backend import RayBackend
+from townsim.runtime.ref import Ref
+from townsim.runtime.results import CellResult
+from townsim.runtime.session import Session, inject
+
+T = TypeVar("T")
+BackendName = Literal["ray", "process", "inline"]
+
+_INLINE_CANNOT = (
+    "the time limit inside one long call of C code, or a sleep outside the main thread",
+    "recovery: a crash of the kernel is a crash of your program",
+    "the order of a plain set of text, which follows this process's PYTHONHASHSEED",
+)
+
+
+def check_choice(what: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{value!r} is not {what}. Choose from: {', '.join(choices)}.")
+
+
+def connect(
+    backend: BackendName, address: str | None, seed: int, limits: Limits, journal: Journal
+) -> Link:
+    """Start a kernel that holds whatever the journal does."""
+    if os.environ.get(IN_KERNEL):
+        raise UsageError(
+            "a runtime imports the file that defines your classes, and this one starts another "
+            'runtime when it is imported. Put that part under `if __name__ == "__main__":`.'
+        )
+    check_choice("a backend", backend, get_args(BackendName))
+    if address is not None and backend != "ray":
+        raise UsageError(f"an address is for the ray backend, not for {backend}.")
+    if type(seed) is not int or not -(2**63) <= seed < 2**63:
+        raise UsageError(f"the seed must be a whole number of at most 64 bits, not {seed!r}.")
+    if not isinstance(limits, Limits):
+        raise UsageError(f"limits must be a Limits, such as Limits(time=5), not {limits!r}.")
+    config = p.Config(seed, limits, [os.path.abspath(path) for path in sys.path])
+    cargo = Cargo(by_reference=backend == "inline", recorded=journal.lasting)
+    place: Backend
+    if backend == "inline":
+        place = InlineBackend(config, cargo.catalog)
+    else:
+        place = ProcessBackend(config) if backend == "process" else RayBackend(config, address)
+    return Link(Engine(place, limits, journal), cargo)
+
+
+class Runtime:
+    """One live Python runtime that many sessions share.
+
+    `backend` is where it runs: in a Ray actor's kernel process, in a child `process`, or `inline`
+    in this one. With `address`, the actor is placed on that Ray cluster.
+    """
+
+    def __init__(
+        self,
+        backend: BackendName = "ray",
+        *,
+        address: str | None = None,
+        seed: int = 0,
+        limits: Limits | None = None,
+    ) -> None:
+        self._attach(connect(backend, address, seed, limits or Limits(), Journal()), backend)
+
+    def _attach(self, link: Link, backend: BackendName) -> None:
+        self._link = link
+        self._orchestrator = Session(link, p.ORCHESTRATOR)
+        self.backend = backend
+        self.limits = link.engine.limits
+        try:
+            link.engine.start()
+        except BaseException:
+            link.finalizer()
+            raise
+
+    @property
+    def unenforced(self) -> tuple[str, ...]:
+        """The guarantees that this backend cannot give."""
+        return _INLINE_CANNOT if self.backend == "inline" else ()
+
+    def inject(self, name: str, value: Any, description: str = "") -> Any:
+        """Share an object with every session, and return a live `Ref` to it."""
+        return inject(self._link, None, name, value, description)
+
+    @overload
+    def retrieve(self, name: str | Ref, kind: type[T]) -> T: ...
+    @overload
+    def retrieve(self, name: str | Ref, kind: Any = None) -> Any: ...
+    def retrieve(self, name: str | Ref, kind: Any = None) -> Any:
+        """A copy of a shared object or of an orchestrator's variable, checked against `kind`."""
+        return self._orchestrator.retrieve(name, kind)
+
+    def execute(self, code: str) -> CellResult:
+        """Run one cell in the orchestrator's own session, which may do anything."""
+        return self._orchestrator.execute(code)
+
+    def session(self, name: str, /, *, admin: bool = False, **variables: Any) -> Session:
+        """The session of this name, opened if there is none, with these variables set in it.
+
+        An entity given as `me` is the session's own: it may use its actions and read its private
+        fields. With `admin`, it has the orchestrator's rights.
+        """
+        if not isinstance(name, str) or not name.isprintable() or name != name.strip() or not name:
+            raise UsageError(f"{name!r} cannot be a session's name.")
+        if name == p.ORCHESTRATOR:
+            raise UsageError(f"{name!r} is the runtime's own session. Choose another name.")
+        logged = self._link.send(variables, lambda parcel: p.OpenSession(name, parcel, admin))
+        value_of(logged.outcome, p.Injected)
+        return Session(self._link, name)
+
+    def close(self) -> None:
+        """End the kernel. This also happens when the program ends."""
+        self._link.finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Runtime({self.backend!r}{', closed' if self._link.closed else ''})"

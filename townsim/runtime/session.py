@@ -1,0 +1,60 @@
+"""`Session`: one agent's place in a runtime."""
+
+from typing import Any, TypeVar, overload
+
+from townsim.errors import UsageError
+from townsim.kernel import protocol as p
+from townsim.kernel.sessions import check_name
+from townsim.runtime.link import Link, value_of
+from townsim.runtime.ref import Address, Ref, address_of
+from townsim.runtime.results import CellResult
+from townsim.state.scalars import valid_text
+
+T = TypeVar("T")
+
+
+def inject(link: Link, session: str | None, name: str, value: Any, description: str) -> Ref:
+    check_name(name)
+    description = valid_text(description)
+    logged = link.send({name: value}, lambda parcel: p.Inject(parcel, session, description))
+    address = Address(link, ("name", name, session or ""), name)
+    return Ref(address.anchored(value_of(logged.outcome, p.Injected).found or p.Found("other")))
+
+
+class Session:
+    """A private namespace over a runtime's shared names. Get one from `Runtime.session`."""
+
+    def __init__(self, link: Link, name: str) -> None:
+        self._link = link
+        self.name = name
+
+    def execute(self, code: str) -> CellResult:
+        """Run one cell. A cell that fails gives a result too, and leaves the world as it was."""
+        if not isinstance(code, str):
+            raise UsageError(f"a cell is text, not {type(code).__name__}.")
+        [logged] = self._link.engine.submit([p.Cell(self.name, valid_text(code))])
+        return CellResult(logged.number, self.name, code, logged.outcome)
+
+    def inject(self, name: str, value: Any, description: str = "") -> Any:
+        """Give an object to this session alone, and return a live `Ref` to it."""
+        return inject(self._link, self.name, name, value, description)
+
+    @overload
+    def retrieve(self, name: str | Ref, kind: type[T]) -> T: ...
+    @overload
+    def retrieve(self, name: str | Ref, kind: Any = None) -> Any: ...
+    def retrieve(self, name: str | Ref, kind: Any = None) -> Any:
+        """A copy of one of the session's variables or of a shared object, checked against `kind`."""
+        if isinstance(name, Ref):
+            return self._link.retrieve(address_of(name), kind)
+        if not isinstance(name, str):
+            raise UsageError(f"retrieve takes a name or a Ref, not {type(name).__name__}.")
+        return self._link.retrieve(Address(self._link, ("name", name, self.name), name), kind)
+
+    def close(self) -> None:
+        """Drop the session and its variables."""
+        if not self._link.closed:
+            self._link.engine.submit([p.CloseSession(self.name)])
+
+    def __repr__(self) -> str:
+        return f"Session({self.name!r})"

@@ -1,0 +1,281 @@
+"""`@action`, `@law` and `caller()`: how a world lets itself be changed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from types import MappingProxyType, MethodType
+from typing import Any, Literal, Protocol, TypeVar, overload
+
+from townsim.errors import Refused, WorldError
+from townsim.state.access import offer, open_transaction
+from townsim.state.arguments import TypeCheck, handed_over, type_text
+from townsim.state.containers import plain
+from townsim.state.rights import WORLD, Rights, authority, current, run_as
+from townsim.state.schema import Declaration, resolve_hint, schema_of
+from townsim.state.secrecy import without_secrets
+from townsim.state.storage import EntityBase, Record, is_entity, record_of
+from townsim.state.transaction import Transaction
+
+F = TypeVar("F", bound=Callable[..., Any])
+E = TypeVar("E", bound=EntityBase)
+Condition = Callable[[Any], object]
+Options = Mapping[str, Callable[[Any], Iterable[Any]]]
+
+
+class MoveLog(Protocol):
+    """Watches the actions that a session calls itself."""
+
+    def starting(self, move: list[Any]) -> None: ...
+
+    def made(self) -> None: ...
+
+
+class _Method(Declaration):
+    function: Callable[..., Any]
+    name: str
+    owner: type
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not inspect.isfunction(function):
+            raise WorldError(f"@{self.role[:-1]} goes on a method, and takes keyword options only.")
+        if function.__code__.co_flags & (
+            inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+        ):
+            raise WorldError(f"{function.__qualname__} must run to its end: no async, no yield.")
+        name = function.__name__
+        self._set(function=function, name=name, __name__=name, __doc__=function.__doc__)
+        self._set(__qualname__=function.__qualname__, __wrapped__=function)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._set(owner=owner, name=name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set(**state)
+
+    def __get__(self, entity: object, owner: type | None = None) -> Any:
+        return self if entity is None else MethodType(self, entity)
+
+    def __call__(self, entity: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(entity, *args, **kwargs)
+
+    @property
+    def doc(self) -> str:
+        return inspect.cleandoc(self.function.__doc__ or "")
+
+
+class Law(_Method):
+    role = "laws"
+    every: str
+
+    def __init__(self, function: Callable[..., Any], every: str) -> None:
+        super().__init__(function)
+        self._set(every=every)
+
+    def broken(self, record: Record) -> str:
+        doc = " ".join(self.doc.split())
+        return f"{record.label} would break the law {record.kind}.{self.name}. {doc}".strip()
+
+
+class Action(_Method):
+    role = "actions"
+    when: Condition | None
+    options: Options
+
+    def __init__(self, function: Callable[..., Any], when: Condition | None, options: Options):
+        super().__init__(function)
+        self._set(when=when, options=dict(options))
+        if when is not None and not callable(when):
+            raise WorldError(f"when= of {self.name} must be a function of the entity.")
+        for name in options.keys() - self.signature.parameters.keys():
+            raise WorldError(f"options= names {name}, which is no parameter of {self.name}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The hints go along evaluated: the names in them may exist only where the class was made.
+        state = {key: value for key, value in vars(self).items() if key != "checks"}
+        return {**state, "hints": self.hints}
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """Without `self`."""
+        whole = inspect.signature(self.function)
+        return whole.replace(parameters=list(whole.parameters.values())[1:])
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        scope = inspect.unwrap(self.function).__globals__
+        return {
+            name: resolve_hint(parameter.annotation, self.owner, f"{name} in {self.name}", scope)
+            for name, parameter in self.signature.parameters.items()
+        }
+
+    @cached_property
+    def checks(self) -> Mapping[str, TypeCheck]:
+        return MappingProxyType({name: TypeCheck(hint) for name, hint in self.hints.items()})
+
+    @property
+    def usage(self) -> str:
+        return f"{self.name}({', '.join(self.signature.parameters)})"
+
+    @property
+    def typed_usage(self) -> str:
+        return signature_text(self.name, self.signature, self.hints)
+
+    def is_open(self, txn: Transaction, entity: EntityBase) -> bool:
+        if self.when is None:
+            return True
+        with txn.looking("an action's condition", recorded=True):
+            return bool(run_as(txn, WORLD, self.when, entity))
+
+    def __call__(self, entity: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_entity(entity) or not issubclass(type(entity), self.owner):
+            raise TypeError(f"{self.name} is an action of {self.owner.__name__}")
+        record = record_of(entity)
+        if record.store is None:
+            return self.function(entity, *args, **kwargs)
+        txn = open_transaction(record, record.label)
+        rights = authority(txn)
+        if rights is WORLD:
+            return self._atomically(txn, entity, args, kwargs, keep_copies=True)
+        if not rights.trusted:
+            self._check_rights(rights, record)
+        args, kwargs = self._checked(txn, rights, args, kwargs)
+        outer = txn.caller, txn.secrets, txn.moves
+        try:
+            txn.caller, txn.moves = rights.me, None
+            txn.secrets = secrets = {}
+            if outer[2] is not None:
+                outer[2].starting([entity, self.name, args, kwargs])
+            result = self._atomically(txn, entity, args, kwargs, keep_copies=rights.trusted)
+            if outer[2] is not None:
+                outer[2].made()
+            return result if rights.trusted else run_as(txn, WORLD, plain, result)
+        except Exception as error:
+            shown = (
+                error if rights.trusted else without_secrets(error, secrets, rights, [args, kwargs])
+            )
+            if shown is error:
+                raise
+        finally:
+            txn.caller, txn.secrets, txn.moves = outer
+        raise shown  # out here, so that the original is not its context
+
+    def _check_rights(self, rights: Rights, record: Record) -> None:
+        schema = schema_of(type(record.entity))
+        if schema.is_character and rights.me is not record.entity:
+            raise Refused(f"only {record.label} can use its action {self.name}. {offer(rights)}")
+        if schema.actions.get(self.name) is not self:
+            raise Refused(f"a {record.kind} has its own {self.name}. {offer(rights, record)}")
+
+    def _checked(
+        self, txn: Transaction, rights: Rights, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.typed_usage}: {error}") from None
+        for name, given in bound.arguments.items():
+            kind, check = self.signature.parameters[name].kind, self.checks[name]
+            try:
+                value = handed_over(given, txn, rights)
+                if kind is inspect.Parameter.VAR_POSITIONAL:
+                    bound.arguments[name] = tuple(map(check, value))
+                elif kind is inspect.Parameter.VAR_KEYWORD:
+                    bound.arguments[name] = {key: check(item) for key, item in value.items()}
+                else:
+                    bound.arguments[name] = check(value)
+            except TypeError as error:
+                raise TypeError(f"{self.usage}: {name} {error}") from None
+        return bound.args, bound.kwargs
+
+    def _atomically(
+        self,
+        txn: Transaction,
+        entity: EntityBase,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        keep_copies: bool,
+    ) -> Any:
+        """Undo a failed action at once, or catching its error would keep half of it."""
+        txn.flush(forget=not keep_copies)
+        if not self.is_open(txn, entity):
+            raise Refused(f"{self.usage} is not possible now.")
+        savepoint = txn.savepoint()
+        try:
+            result = run_as(txn, WORLD, self.function, entity, *args, **kwargs)
+            txn.flush(forget=not keep_copies)
+        except BaseException:
+            txn.roll_back(savepoint)
+            raise
+        return result
+
+
+def signature_text(name: str, signature: inspect.Signature, hints: Mapping[str, Any]) -> str:
+    parts = []
+    for parameter in signature.parameters.values():
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        if parameter.kind is parameter.KEYWORD_ONLY and not any(p[0] == "*" for p in parts):
+            parts.append("*")
+        text = stars + parameter.name
+        hint = hints.get(parameter.name, parameter.annotation)
+        if hint is not parameter.empty:
+            text += f": {type_text(hint)}"
+        if parameter.default is not parameter.empty:
+            default = repr(parameter.default)
+            text += f" = {'...' if ' at 0x' in default or len(default) > 40 else default}"
+        parts.append(text)
+    returns = signature.return_annotation
+    silent = returns is signature.empty or type_text(returns) == "None"
+    return f"{name}({', '.join(parts)})" + ("" if silent else f" -> {type_text(returns)}")
+
+
+@overload
+def action(function: F, /) -> F: ...
+@overload
+def action(
+    *, when: Condition | None = None, options: Options | None = None
+) -> Callable[[F], F]: ...
+def action(
+    function: Any = None, /, *, when: Condition | None = None, options: Options | None = None
+) -> Any:
+    """Mark a method as a way for agents to change the world. It happens whole or not at all.
+
+    `when(self)` must hold for the action to be offered or allowed. `options` maps a parameter to a
+    function of `self` that lists the values worth offering in the `choice` interface.
+    """
+    if function is None:
+        return lambda method: Action(method, when, options or {})
+    return Action(function, when, options or {})
+
+
+@overload
+def law(function: F, /) -> F: ...
+@overload
+def law(*, every: Literal["change", "tick"] = "change") -> Callable[[F], F]: ...
+def law(function: Any = None, /, *, every: Literal["change", "tick"] = "change") -> Any:
+    """Mark a method that must return True.
+
+    It is checked whenever its entity has changed, and a cell that breaks it is undone. With
+    `every="tick"` it is checked at the end of each tick, and breaking it stops the run.
+    """
+    if every not in ("change", "tick"):
+        raise WorldError(f'a law holds every="change" or every="tick", not {every!r}.')
+    return (lambda method: Law(method, every)) if function is None else Law(function, every)
+
+
+@overload
+def caller() -> Any: ...
+@overload
+def caller(kind: type[E]) -> E: ...
+def caller(kind: Any = None) -> Any:
+    """Inside an action, the character whose agent asked for it; None for the orchestrator.
+
+    With a class, any other caller is refused.
+    """
+    txn = current.get()
+    asking = None if txn is None else txn.caller
+    if kind is not None and not isinstance(asking, kind):
+        raise Refused(f"only a {kind.__name__} can do this.")
+    return asking

@@ -1,0 +1,151 @@
+"""Checks an action's arguments against its annotations."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import cached_property, partial
+from types import FunctionType, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
+
+from townsim.errors import WorldError
+from townsim.state.containers import MAX_DEPTH, TrackedDict, TrackedList, TrackedSet
+from townsim.state.entity import brief
+from townsim.state.rights import CELL_MODULE, Rights, run_as
+from townsim.state.scalars import SCALAR_TYPES, is_numpy_number
+from townsim.state.storage import EntityBase, is_entity
+from townsim.state.transaction import Transaction
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+
+def type_text(hint: Any) -> str:
+    """An annotation as its author would write it, without module names."""
+    origin, args = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return type_text(args[0])
+    if origin in (Union, UnionType):
+        return " | ".join(map(type_text, args))
+    if origin is Literal:
+        return f"Literal[{', '.join(map(repr, args))}]"
+    if origin is not None and args:
+        return f"{type_text(origin)}[{', '.join(map(type_text, args))}]"
+    if isinstance(hint, list):
+        return f"[{', '.join(map(type_text, hint))}]"
+    if hint is None or hint is type(None):
+        return "None"
+    if hint is Ellipsis:
+        return "..."
+    return str(getattr(hint, "__forward_arg__", None) or getattr(hint, "__name__", hint))
+
+
+class TypeCheck:
+    """Whether values fit one annotation. Text is never taken for a number, nor True for 1."""
+
+    def __init__(self, hint: Any) -> None:
+        self.hint = hint
+
+    @cached_property
+    def adapter(self) -> TypeAdapter[Any]:
+        import pydantic
+
+        # Inside a tuple, because a dataclass or a model at the top refuses an outer config.
+        boxed: Any = tuple[self.hint]  # type: ignore[name-defined]
+        try:
+            return pydantic.TypeAdapter(
+                boxed, config=pydantic.ConfigDict(arbitrary_types_allowed=True)
+            )
+        except pydantic.PydanticUserError as error:
+            reason = error.message.splitlines()[0]
+            raise WorldError(f"{type_text(self.hint)} cannot be checked: {reason}") from None
+
+    def __call__(self, value: Any) -> Any:
+        """The value, converted if it came as JSON would give it. Else a TypeError."""
+        hint = self.hint
+        if type(value) is hint or hint is Any or hint is inspect.Parameter.empty:
+            return value
+        if isinstance(hint, type) and issubclass(hint, EntityBase):
+            if issubclass(type(value), hint):
+                return value
+            raise self._misfit(value)
+        if hint is float and type(value) is int:
+            return float(value)
+        if hint in (int, float, str, bool):
+            raise self._misfit(value)
+        return self._validate(value)
+
+    def exactly(self, value: Any) -> Any:
+        """The very value if it fits as it is. Else a TypeError."""
+        if self.hint is float and type(value) is int:
+            return float(value)
+        if isinstance(self.hint, type) and not is_typeddict(self.hint) and self.hint is not Any:
+            if not isinstance(value, self.hint) or (type(value) is bool and self.hint is int):
+                raise self._misfit(value)
+        else:
+            self._validate(value, convert=False)
+        return value
+
+    def _validate(self, value: Any, *, convert: bool = True) -> Any:
+        from pydantic import ValidationError
+
+        try:
+            return self.adapter.validate_python((value,), strict=True)[0]
+        except ValidationError as error:
+            problem = error.errors(include_url=False)[0]
+        if convert:
+            with suppress(TypeError, ValueError, RuntimeError):
+                return self.adapter.validate_json(json.dumps([value]), strict=True)[0]
+        inside = len(problem["loc"]) > 1 and get_origin(self.hint) not in (Union, UnionType)
+        detailed = inside or get_origin(self.hint) is Annotated
+        raise self._misfit(value, f" ({problem['msg']})" if detailed else "")
+
+    def _misfit(self, value: Any, detail: str = "") -> TypeError:
+        wanted = type_text(self.hint)
+        if isinstance(self.hint, type) and issubclass(self.hint, Enum):
+            wanted = "one of " + ", ".join(repr(member.value) for member in self.hint)
+        got, text = value.__class__.__name__, brief(value)
+        got = got if text == f"<{got}>" else text if value is None else f"{got} {text}"
+        return TypeError(f"must be {wanted}, not {got}{detail}")
+
+
+def handed_over(value: Any, txn: Transaction, rights: Rights, depth: int = 0) -> Any:
+    """A session's argument in a form that cannot borrow the action's rights or lie to it."""
+    kind = type(value)
+    if kind is float and math.isnan(value):
+        raise TypeError("must not be NaN")  # it passes every `if amount <= 0` guard
+    if kind in SCALAR_TYPES:
+        return value
+    if is_entity(value):
+        txn.store.number_of(value)
+        return value
+    if depth > MAX_DEPTH:
+        raise TypeError(f"contains itself, or is nested more than {MAX_DEPTH} deep")
+    inner: Callable[[Any], Any] = partial(handed_over, txn=txn, rights=rights, depth=depth + 1)
+    if kind in (dict, TrackedDict):
+        return {inner(key): inner(item) for key, item in value.items()}
+    if kind in (list, tuple, set, frozenset, TrackedList, TrackedSet):
+        return value.__class__(map(inner, value))
+    if is_numpy_number(value):
+        return inner(value.item())
+    if rights.trusted:
+        return value
+    if value.__class__ is not kind or (kind.__module__ == CELL_MODULE and _is_builtin(kind)):
+        raise TypeError(f"must be a plain value, not your own {kind.__name__}")
+    if isinstance(value, Iterator):
+        return iter(inner(list(value)))
+    if callable(value) and not isinstance(value, type) and not _is_own_function(value):
+        return partial(run_as, txn, rights, value)
+    return value
+
+
+def _is_builtin(kind: type) -> bool:
+    return issubclass(kind, (*SCALAR_TYPES, list, dict, set, frozenset))
+
+
+def _is_own_function(value: Any) -> bool:
+    return type(value) is FunctionType and value.__globals__.get("__name__") == CELL_MODULE

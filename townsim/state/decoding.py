@@ -1,0 +1,213 @@
+"""Reads the tagged encoding: back into objects, or into plain data without running any code."""
+
+import base64
+from collections.abc import Callable, Hashable
+from enum import Flag
+from typing import Any
+
+from townsim.state.scalars import READERS
+from townsim.state.storage import Encoded
+
+
+class OrderedMembers(list[Any]):
+    """A set's members in their stored order, on their way into a field."""
+
+
+def tag_of(encoded: dict[str, Any]) -> str | None:
+    key = next(iter(encoded), "")
+    return key if key[:1] == "$" else None
+
+
+class _Reader:
+    """What both readers share: scalars, containers and references within a box."""
+
+    def __init__(self, entity: Callable[[int], Any]) -> None:
+        self.entity = entity
+        self._seen: list[Any] | None = None
+
+    def decode(self, encoded: Encoded) -> Any:
+        if type(encoded) is list:
+            items = self._note([])
+            items.extend(self._all(encoded))
+            return items
+        if type(encoded) is not dict:
+            return encoded
+        tag = tag_of(encoded)
+        if tag is None:
+            mapping = self._note({})
+            mapping.update({key: self.decode(value) for key, value in encoded.items()})
+            return mapping
+        if tag in READERS:
+            return READERS[tag](encoded[tag])
+        return getattr(self, f"_read_{tag[1:]}")(encoded[tag])
+
+    def _all(self, encoded: list[Encoded]) -> list[Any]:
+        return [self.decode(item) for item in encoded]
+
+    def _key(self, encoded: Encoded) -> Any:
+        return self.decode(encoded)
+
+    def _note(self, value: Any) -> Any:
+        if self._seen is not None:
+            self._seen.append(value)
+        return value
+
+    def _read_entity(self, number: int) -> Any:
+        return self.entity(number)
+
+    def _read_tuple(self, items: list[Encoded]) -> Any:
+        return tuple(self._all(items))
+
+    def _read_frozenset(self, members: list[Encoded]) -> Any:
+        return frozenset(map(self._key, members))
+
+    def _read_set(self, members: list[Encoded]) -> Any:
+        result = self._note(set())
+        result.update(map(self._key, members))
+        return result
+
+    def _read_dict(self, pairs: list[list[Encoded]]) -> Any:
+        mapping = self._note({})
+        mapping.update((self._key(key), self.decode(value)) for key, value in pairs)
+        return mapping
+
+    def _read_box(self, content: Encoded) -> Any:
+        outer, self._seen = self._seen, []
+        try:
+            return self.decode(content)
+        finally:
+            self._seen = outer
+
+    def _read_same(self, index: int) -> Any:
+        assert self._seen is not None
+        return self._seen[index]
+
+    def _read_array(self, parts: list[Any]) -> Any:
+        import numpy
+
+        dtype, shape, data = parts
+        return self._note(numpy.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy())
+
+
+class Decoder(_Reader):
+    """Rebuilds objects. Like unpickling, this calls whatever `resolve` hands out."""
+
+    def __init__(
+        self,
+        resolve: Callable[[str], Any],
+        entity: Callable[[int], Any],
+        *,
+        for_fields: bool = False,
+    ) -> None:
+        super().__init__(entity)
+        self.resolve = resolve
+        self.for_fields = for_fields
+
+    def _read_set(self, members: list[Encoded]) -> Any:
+        if self.for_fields and self._seen is None:
+            return OrderedMembers(self._all(members))
+        return super()._read_set(members)
+
+    def _read_tuple(self, items: list[Encoded]) -> Any:
+        outer, self.for_fields = self.for_fields, False
+        try:
+            return super()._read_tuple(items)
+        finally:
+            self.for_fields = outer
+
+    def _read_named(self, name: str) -> Any:
+        return self.resolve(name)
+
+    def _read_enum(self, parts: list[Any]) -> Any:
+        kind = self.resolve(parts[0])
+        return kind(parts[1]) if issubclass(kind, Flag) else kind[parts[1]]
+
+    def _read_numpy(self, parts: list[Any]) -> Any:
+        import numpy
+
+        return numpy.dtype(parts[0]).type(self.decode(parts[1]))
+
+    def _read_record(self, parts: list[Any]) -> Any:
+        kind = self.resolve(parts[0])
+        values = self._read_tuple(list(parts[1].values()))
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind, values)
+        record = object.__new__(kind)
+        for name, value in zip(parts[1], values, strict=True):
+            object.__setattr__(record, name, value)
+        return record
+
+    def _read_object(self, parts: dict[str, Any]) -> Any:
+        assert self._seen is not None
+        if "global" in parts:
+            return self._note(self.resolve(parts["global"]))
+        index = len(self._seen)
+        self._seen.append(None)
+        value = self._seen[index] = self.decode(parts["make"])(*self._all(parts["args"]))
+        if "state" in parts:
+            _set_state(value, self.decode(parts["state"]))
+        for item in parts.get("items", ()):
+            value.append(self.decode(item))
+        for pair in parts.get("pairs", ()):
+            key, item = self._all(pair)
+            value[key] = item
+        return value
+
+
+def _set_state(value: Any, state: Any) -> None:
+    if hasattr(value, "__setstate__"):
+        value.__setstate__(state)
+        return
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    if attributes:
+        vars(value).update(attributes)
+    for name, item in (slots or {}).items():
+        object.__setattr__(value, name, item)
+
+
+class PlainDecoder(_Reader):
+    """Gives data only: an enum as its member's name, a record or an object as a dict."""
+
+    def _key(self, encoded: Encoded) -> Any:
+        key = self.decode(encoded)
+        try:
+            hash(key)
+        except TypeError:
+            return repr(key)
+        assert isinstance(key, Hashable)
+        return key
+
+    def _read_named(self, name: str) -> Any:
+        return name
+
+    def _read_enum(self, parts: list[Any]) -> Any:
+        return parts[1]
+
+    def _read_numpy(self, parts: list[Any]) -> Any:
+        return self.decode(parts[1])
+
+    def _read_record(self, parts: list[Any]) -> Any:
+        return {name: self.decode(value) for name, value in parts[1].items()}
+
+    def _read_object(self, parts: dict[str, Any]) -> Any:
+        result = self._note({"class": parts["class"]})
+        if "global" in parts:
+            return result
+        self.decode(parts["make"])
+        args = self._all(parts["args"])
+        state = self.decode(parts.get("state"))
+        if "items" in parts:
+            return self._all(parts["items"])
+        if "pairs" in parts:
+            return self._pairs(parts["pairs"])
+        if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
+            state = {**(state[0] or {}), **state[1]}
+        if type(state) is dict:
+            return state.get("__dict__", state)
+        if state is None and len(args) == 1:
+            return args[0]
+        result.update(args=args, state=state)
+        return result
+
+    def _pairs(self, pairs: list[list[Encoded]]) -> dict[Any, Any]:
+        return {self._key(key): self.decode(value) for key, value in pairs}

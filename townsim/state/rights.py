@@ -1,0 +1,74 @@
+"""Whose code is running, and so what it may do."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from townsim.state.storage import EntityBase
+
+if TYPE_CHECKING:
+    from townsim.state.transaction import Transaction
+
+T = TypeVar("T")
+
+CELL_MODULE = "__cell__"
+"""The `__module__` of whatever a cell defines."""
+
+current: ContextVar[Transaction | None] = ContextVar("townsim_transaction", default=None)
+
+
+@dataclass(eq=False, slots=True)
+class Rights:
+    """Who acts. Trusted code reads private fields and writes any field."""
+
+    name: str
+    me: EntityBase | None = None
+    trusted: bool = False
+
+
+WORLD = Rights("world", trusted=True)
+"""The rights of actions, laws and World hooks."""
+
+# Every frame of code that a session wrote, whoever calls it, has that session's own builtins.
+# The dict is kept beside the rights so that its id cannot be reused while it is listed.
+_authors: dict[int, tuple[Rights, dict[str, Any]]] = {}
+
+
+def claim(builtins: dict[str, Any], rights: Rights) -> None:
+    """From now on, code that runs with these builtins runs with these rights."""
+    _authors[id(builtins)] = (rights, builtins)
+
+
+def disclaim(builtins: dict[str, Any]) -> None:
+    _authors.pop(id(builtins), None)
+
+
+def run_as(
+    txn: Transaction, rights: Rights, function: Callable[..., T], /, *args: Any, **kwargs: Any
+) -> T:
+    """Call a function with other rights. Its frame is where `authority` stops looking."""
+    outer = txn.rights
+    try:
+        txn.rights = rights
+        return function(*args, **kwargs)
+    finally:
+        txn.rights = outer
+
+
+_RUN_AS = run_as.__code__
+
+
+def authority(txn: Transaction) -> Rights:
+    """The rights of the innermost agent-written frame or `run_as`, whichever is nearer."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _RUN_AS:
+        author = _authors.get(id(frame.f_builtins))
+        if author is not None:
+            return author[0]
+        frame = frame.f_back
+    return txn.rights

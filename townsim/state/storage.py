@@ -1,0 +1,140 @@
+"""Where the state of entities and their containers is kept, out of a cell's sight."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from townsim.state.store import Store, Summary
+
+Encoded = Any
+"""A value in the tagged encoding: what `json.loads` can return."""
+
+
+class Stamp(NamedTuple):
+    """The journal entry that wrote a field, and its author."""
+
+    entry: int
+    author: str
+
+
+class Record:
+    """An entity's state. Without a store it is an ordinary object that no runtime holds."""
+
+    __slots__ = (
+        "entity",
+        "hash",
+        "home",
+        "number",
+        "store",
+        "summary",
+        "undone",
+        "values",
+        "writers",
+    )
+    _unnumbered = itertools.count(1)
+
+    def __init__(self, entity: EntityBase) -> None:
+        self.entity = entity
+        self.values: dict[str, Any] = {}
+        self.writers: dict[str, Stamp] = {}
+        self.store: Store | None = None
+        self.home: EntityBase | None = None
+        """For a copy that left a runtime, the copy of its world."""
+        self.number = 0
+        # Never the address, so that a plain set of entities iterates alike in every process.
+        self.hash = next(self._unnumbered)
+        self.undone = False
+        self.summary: Summary | None = None
+
+    @property
+    def kind(self) -> str:
+        return type(self.entity).__name__
+
+    @property
+    def label(self) -> str:
+        """A short public name: `village`, `ada` or `Notice#7`."""
+        if self.store is not None and self.store.world is self.entity:
+            return snake_case(self.kind)
+        name = self.values.get("name")
+        if type(name) is str and name and not getattr(type(self.entity), "name").private:  # noqa: B009
+            return name
+        return f"{self.kind}#{self.number}"
+
+
+class Node:
+    """A mutable value inside a field: its data, and where in the field it sits.
+
+    A node without a record is a class constant.
+    """
+
+    __slots__ = ("boxed", "data", "field", "key", "parent", "private", "record")
+
+    def __init__(
+        self, record: Record | None, field: str, private: bool, parent: Node | None, key: Any
+    ) -> None:
+        self.record = record
+        self.field = field
+        self.private = private
+        self.parent = parent
+        self.key = key
+        self.data: Any = None
+        self.boxed = False
+        """Whether any direct child is, or has been, a Box."""
+
+    def child(self, key: Any) -> Node:
+        return Node(self.record, self.field, self.private, self, key)
+
+
+class Box:
+    """A mutable object whose writes cannot be seen, kept in encoded form as `node.data`.
+
+    Code only ever gets a copy, which the transaction compares with the original afterwards.
+    """
+
+    __slots__ = ("node",)
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class EntityBase:
+    __slots__ = ("__weakref__", "_record")
+
+
+class Tracked:
+    """The face of a list, dict or set in a field."""
+
+    __slots__ = ("_node",)
+
+
+def _hide(cls: type, slot: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], None]]:
+    """Take a slot off its class, so that only the holder of the result can reach it."""
+    member = vars(cls)[slot]
+    delattr(cls, slot)
+    return member.__get__, member.__set__
+
+
+record_of: Callable[[EntityBase], Record]
+node_of: Callable[[Tracked], Node]
+record_of, set_record = _hide(EntityBase, "_record")
+node_of, set_node = _hide(Tracked, "_node")
+
+
+def is_entity(value: object) -> bool:
+    """Unlike `isinstance`, this is not fooled by a `__class__` property."""
+    return issubclass(type(value), EntityBase)
+
+
+def blank(cls: type[EntityBase]) -> Record:
+    """A new entity with no field set, in no store."""
+    record = Record(object.__new__(cls))
+    set_record(record.entity, record)
+    return record
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

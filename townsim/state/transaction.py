@@ -1,0 +1,294 @@
+"""One atomic segment: its undo log, what it read and what it changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from townsim.errors import LawBroken
+from townsim.state.changes import NO_CHANGES, ChangeSet, Edit, FieldChange, FieldRead
+from townsim.state.encoding import entities_in, same
+from townsim.state.rights import WORLD, Rights, authority, run_as
+from townsim.state.schema import schema_of
+from townsim.state.storage import Box, Encoded, EntityBase, Node, Record, Stamp, Tracked, node_of
+from townsim.state.store import Store
+
+if TYPE_CHECKING:
+    from townsim.state.actions import Law, MoveLog
+
+SMALL = 24
+"""A container with more parts than this has its changes recorded as edits, not whole."""
+
+_UNSET: Any = object()
+
+
+class _Edits(list[Edit]):
+    """Stands in `touched` where a field's old value would be too large to copy."""
+
+
+class _Copy:
+    """A boxed object as some code holds it."""
+
+    __slots__ = ("box", "source", "value")
+
+    def __init__(self, box: Box, value: Any) -> None:
+        self.box = box
+        self.source = box.node.data
+        self.value = value
+
+
+class Transaction:
+    """A cell can be interrupted at any instruction. So each write logs its undo step first, and
+    each undo step is right whether or not the write then happened.
+    """
+
+    def __init__(self, store: Store, stamp: Stamp, rights: Rights) -> None:
+        self.store = store
+        self.stamp = stamp
+        self.rights = rights
+        self.caller: EntityBase | None = None
+        self.closed = False
+        self.recording = True
+        self.read_only = ""
+        """What is running, if it may not write."""
+        self.secrets: dict[tuple[Record, str], Any] | None = None
+        """The private fields that the running action has read."""
+        self.moves: MoveLog | None = None
+        self.notes: list[str] = []
+        self.undo: list[tuple[Any, ...]] = []
+        self.touched: dict[tuple[Record, str], Encoded] = {}
+        self.reads: dict[tuple[Record, str], Stamp] = {}
+        self.created: list[Record] = []
+        self.orders_saved: set[Node] = set()
+        self._copies: dict[tuple[int, str], _Copy] = {}
+
+    def create(self, record: Record, number: int | None = None) -> None:
+        self.undo.append((self._uncreate, record, self.store.next_number, len(self.created)))
+        self.store.add(record, number)
+        self.created.append(record)
+
+    def _uncreate(self, record: Record, next_number: int, count: int) -> None:
+        record.undone = True
+        self.store.records.pop(record.number, None)
+        self.store.next_number = next_number
+        del self.created[count:]
+        if self.store.world is record.entity:
+            self.store.world = None
+
+    def assign(self, record: Record, field: str, value: Any) -> None:
+        """Set a field to a value that is already in stored form."""
+        old = record.values.get(field, _UNSET)
+        if (record, field) not in self.touched:
+            self._touch(record, field, old if old is _UNSET else self.store.encoder().encode(old))
+        self._note_edit(record, field, "set", [], None, value)
+        self.undo.append(
+            (record.values.pop, field, None)
+            if old is _UNSET
+            else (record.values.__setitem__, field, old)
+        )
+        record.values[field] = value
+
+    def edit(self, node: Node, op: str, key: Any, value: Any) -> None:
+        """Note an edit that is about to be made inside a field."""
+        record, field = node.record, node.field
+        assert record is not None
+        path = path_to(node)
+        if path is None:
+            return
+        if (record, field) not in self.touched:
+            root = record.values[field]
+            small = _room_left(root, SMALL) >= 0
+            self._touch(record, field, self.store.encoder().encode(root) if small else _Edits())
+        self._note_edit(record, field, op, path, key, value)
+
+    def _touch(self, record: Record, field: str, old: Encoded) -> None:
+        self.undo.append((self.touched.pop, (record, field), None))
+        self.touched[record, field] = old
+
+    def _note_edit(
+        self, record: Record, field: str, op: str, path: list[Any], key: Any, value: Any
+    ) -> None:
+        edits = self.touched[record, field]
+        if type(edits) is _Edits:
+            encode = self.store.encoder().encode
+            self.undo.append((edits.__delitem__, slice(len(edits), None)))
+            edits.append(Edit(op, encode(path), encode(key), encode(value)))
+
+    def open(self, box: Box) -> Any:
+        """The running code's copy of a boxed object. It is the same one until the box changes."""
+        mode = "look" if self.read_only else "write" if authority(self).trusted else "guest"
+        copy = self._copies.get((id(box), mode))
+        if copy is None or copy.source is not box.node.data:
+            copy = self._copies[id(box), mode] = _Copy(box, self.store.decode(box.node.data))
+        return copy.value
+
+    def flush(self, *, forget: bool = False) -> None:
+        """Write back the boxed objects that trusted code has changed."""
+        if not self._copies:
+            return
+        encoder = self.store.encoder()
+        for (_, mode), copy in list(self._copies.items()):
+            node = copy.box.node
+            if mode == "look" or copy.source is not node.data:
+                continue
+            data = encoder.box(copy.value)
+            # Some objects encode differently once they have been rebuilt.
+            if same(data, node.data) or same(data, encoder.box(self.store.decode(node.data))):
+                continue
+            if mode == "write":
+                replacement = Box(node.child(None))
+                replacement.node.data = data
+                self.edit(node, "set", None, replacement)
+                self.undo.append((setattr, node, "data", node.data))
+                node.data = copy.source = data
+            else:
+                assert node.record is not None
+                self.notes.append(
+                    f"You changed only your own copy of {node.record.kind}.{node.field}. "
+                    "The world changes through actions."
+                )
+        if forget:
+            self._copies.clear()
+
+    def savepoint(self) -> int:
+        self.orders_saved.clear()
+        return len(self.undo)
+
+    def roll_back(self, savepoint: int = 0) -> None:
+        undo = self.undo
+        while len(undo) > savepoint:
+            step = undo[-1]
+            step[0](*step[1:])
+            undo.pop()
+        self._copies.clear()
+        self.orders_saved.clear()
+
+    @contextmanager
+    def looking(self, what: str, *, recorded: bool = False) -> Iterator[None]:
+        """Let the enclosed code read but not write."""
+        outer = self.read_only, self.recording
+        try:
+            self.read_only, self.recording = what, recorded and self.recording
+            yield
+        finally:
+            self.read_only, self.recording = outer
+
+    def prepare(self) -> list[FieldChange]:
+        """Work out the changes and check the laws. This runs the world's code, and may fail."""
+        self.flush(forget=True)
+        changes = []
+        changed = dict.fromkeys(self.created)
+        encode = self.store.encoder().encode
+        for (record, field), old in self.touched.items():
+            private = _is_private(record, field)
+            if type(old) is _Edits:
+                change = FieldChange(record.number, field, private, edits=list(old))
+            else:
+                new = encode(record.values[field])
+                if old is not _UNSET and same(old, new):
+                    continue
+                change = FieldChange(
+                    record.number, field, private, None if old is _UNSET else old, new
+                )
+            changes.append(change)
+            changed[record] = None
+        for record in changed:
+            self.check(record, schema_of(type(record.entity)).laws)
+        return changes
+
+    def check(self, record: Record, laws: tuple[Law, ...]) -> None:
+        for law in laws:
+            try:
+                with self.looking("a law"):
+                    holds = run_as(self, WORLD, law.function, record.entity)
+            except Exception as error:
+                # A law sees private fields, so its own words are for trusted readers only.
+                why = f": {error}" if self.rights.trusted else ""
+                raise LawBroken(
+                    f"{law.broken(record)} (It raised {type(error).__name__}{why}.)"
+                ) from None
+            if not holds:
+                hint = " (It returned None, not True.)" if holds is None else ""
+                raise LawBroken(law.broken(record) + hint)
+
+    def commit(self, changes: list[FieldChange]) -> ChangeSet:
+        """Make prepared changes final. Nothing here can fail."""
+        records = self.store.records
+        for change in changes:
+            record = records[change.entity]
+            record.writers[change.field] = self.stamp
+            record.summary = None
+        if changes or self.created:
+            self.store.version += 1
+        name_of: Callable[[Any], Any] = self.store.catalog.name_of
+        created = {record.number: name_of(type(record.entity)) for record in self.created}
+        self.undo.clear()
+        self.touched.clear()
+        self.created.clear()
+        self.orders_saved.clear()
+        return self.report(changes, created)
+
+    def abort(self) -> ChangeSet:
+        """Undo everything. What was read stays on record."""
+        self.roll_back()
+        return self.report([], {})
+
+    def report(self, changes: list[FieldChange], created: dict[int, str]) -> ChangeSet:
+        if not (changes or created or self.reads):
+            return NO_CHANGES
+        reads = [
+            FieldRead(record.number, field, _is_private(record, field), *stamp)
+            for (record, field), stamp in self.reads.items()
+        ]
+        self.reads.clear()
+        mentioned = {*created, *(read.entity for read in reads)}
+        for change in changes:
+            mentioned.add(change.entity)
+            parts = [change.old, change.new, *([e.path, e.key, e.value] for e in change.edits)]
+            mentioned.update(entities_in(parts))
+        records = self.store.records
+        labels = {n: records[n].label for n in sorted(mentioned) if n in records}
+        return ChangeSet(changes, created, reads, labels)
+
+
+def _is_private(record: Record, field: str) -> bool:
+    return schema_of(type(record.entity)).fields[field].private
+
+
+def _node(value: Any) -> Node | None:
+    if type(value) is Box:
+        return value.node
+    return node_of(value) if issubclass(type(value), Tracked) else None
+
+
+def path_to(node: Node) -> list[Any] | None:
+    """The keys that lead from the field to the node; None if it has been taken out."""
+    path = []
+    while node.parent is not None:
+        siblings = node.parent.data
+        if type(siblings) is dict:
+            if _node(siblings.get(node.key)) is not node:
+                return None
+        elif node.key >= len(siblings) or _node(siblings[node.key]) is not node:
+            for index, sibling in enumerate(siblings):
+                if (moved := _node(sibling)) is not None:
+                    moved.key = index
+            if node.key >= len(siblings) or _node(siblings[node.key]) is not node:
+                return None
+        path.append(node.key)
+        node = node.parent
+    if node.record is None or _node(node.record.values.get(node.field)) is not node:
+        return None
+    return path[::-1]
+
+
+def _room_left(value: Any, room: int) -> int:
+    if issubclass(type(value), Tracked):
+        data = node_of(value).data
+        room -= len(data)
+        for item in data.values() if type(data) is dict else data:
+            if room < 0:
+                break
+            room = _room_left(item, room)
+    return room
