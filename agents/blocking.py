@@ -34,7 +34,7 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     running there is blocked by this call anyway, and is set aside until it returns.
     """
     outer = asyncio._get_running_loop()
-    task = outer and asyncio.current_task(outer)
+    task = None if outer is None else asyncio.current_task(outer)
     if outer is not None and task is not None:
         asyncio.tasks._leave_task(outer, task)
     asyncio._set_running_loop(None)

@@ -50,27 +50,39 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that a kernel starts without the agents, and `--help` without either.
 _EXPORTS = {
-    "agents.agent": "Agent",
-    "agents.events": "Answer CellRan Event Replied Stopped TextArrived",
-    "agents.model": "Message Model Reply Request Usage",
-    "agents.openai_model": "OpenAIModel",
-    "agents.scripted": "ScriptedModel",
-    "errors": "CellFailed ContextOverflow LawBroken ModelError ModelUnavailable Refused RuntimeLost TownsimError UsageError WorldError WrongType",
-    "kernel.limits": "Limits",
-    "orchestrator.reports": "Summary TickReport",
-    "orchestrator.simulation": "Simulation",
-    "runtime.ref": "Ref",
-    "runtime.results": "CellResult Change Read",
-    "runtime.runtime": "Runtime",
-    "runtime.session": "Session",
-    "state.actions": "action caller law",
-    "state.entity": "Entity",
-    "state.fields": "private",
-    "state.scene": "Scene",
-    "state.world": "Character World",
+    "agents.agent": ["Agent"],
+    "agents.events": ["Answer", "CellRan", "Event", "Replied", "Stopped", "TextArrived"],
+    "agents.model": ["Message", "Model", "Reply", "Request", "Usage"],
+    "agents.openai_model": ["OpenAIModel"],
+    "agents.scripted": ["ScriptedModel"],
+    "errors": [
+        "CellFailed",
+        "ContextOverflow",
+        "LawBroken",
+        "ModelError",
+        "ModelUnavailable",
+        "Refused",
+        "RuntimeLost",
+        "TownsimError",
+        "UsageError",
+        "WorldError",
+        "WrongType",
+    ],
+    "kernel.limits": ["Limits"],
+    "orchestrator.reports": ["Summary", "TickReport"],
+    "orchestrator.simulation": ["Simulation"],
+    "runtime.ref": ["Ref"],
+    "runtime.results": ["CellResult", "Change", "Read"],
+    "runtime.runtime": ["Runtime"],
+    "runtime.session": ["Session"],
+    "state.actions": ["action", "caller", "law"],
+    "state.entity": ["Entity"],
+    "state.fields": ["private"],
+    "state.scene": ["Scene"],
+    "state.world": ["Character", "World"],
 }
-_MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-__all__ = sorted(_MODULES)
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = list(_MODULES)
 
 if not TYPE_CHECKING:
 

@@ -29,7 +29,8 @@ class _Uncatchable(ast.NodeTransformer):
     def visit_With(self, node: ast.With | ast.AsyncWith) -> list[ast.AST]:
         return [self.generic_visit(node), _call(RESUME, node)]
 
-    visit_AsyncWith = visit_With
+    def visit_AsyncWith(self, node: ast.AsyncWith) -> list[ast.AST]:
+        return self.visit_With(node)
 
     def visit_Try(self, node: ast.Try) -> ast.AST:
         self.generic_visit(node)

@@ -139,7 +139,8 @@ class Describer:
     def own(self, session: Session) -> list[Record]:
         """The entities that the session was given, and those in its character's own fields."""
         given = (session.namespace.get(name) for name in session.descriptions)
-        records = [record_of(value) for value in (session.rights.me, *given) if is_entity(value)]
+        values: list[Any] = [session.rights.me, *given]
+        records = [record_of(value) for value in values if is_entity(value)]
         records = [record for record in records if record.store and not record.undone]
         if session.rights.me is not None:
             links = self.store.summary(record_of(session.rights.me)).links

@@ -41,7 +41,7 @@ class Capture(io.TextIOBase):
     def read(self, size: int | None = -1) -> NoReturn:
         raise Refused("there is nobody to type input. Decide in your code.")
 
-    readline = read  # type: ignore[assignment]
+    readline = read
 
     def _squeeze(self) -> tuple[str, str]:
         text, half = "".join(self._parts), self._limit // 2

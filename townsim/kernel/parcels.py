@@ -35,7 +35,8 @@ class _Renumbering(Encoder):
     stand_in: type | None
 
     def encode(self, value: Any) -> Encoded:
-        if type(value) is self.stand_in:
+        kind: type = type(value)
+        if kind is self.stand_in:
             return {"$entity": self.number_of(value)}
         # A box holds its store's numbers for entities, which a parcel cannot use.
         return self.box(unboxed(value)) if type(value) is Box else super().encode(value)

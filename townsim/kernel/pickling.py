@@ -52,6 +52,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.has_code = False
+        self._cells: dict[int, tuple[_Later, CellType]] = {}
         self._file = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(self._file, protocol=5, buffer_callback=self._buffers.append)
@@ -92,9 +93,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _cell(self, cell: CellType) -> "_Later":
         # One stand-in per cell, so that closures which shared a variable still do.
-        cells = vars(self).setdefault("_cells", {})
-        stand_in: _Later = cells.setdefault(id(cell), (_Later("cell"), cell))[0]
-        return stand_in
+        return self._cells.setdefault(id(cell), (_Later("cell"), cell))[0]
 
     def parcel(self) -> Parcel:
         """What has been dumped. The buffers are still the objects' own memory."""

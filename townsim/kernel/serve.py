@@ -14,7 +14,7 @@ from townsim.kernel.kernel import Kernel
 
 
 def die_with_owner(lifeline: int) -> None:
-    """Have the system kill this process group when the pipe closes, even in the middle of C code."""
+    """Have the system kill this process group when the pipe closes, even inside C code."""
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     if hasattr(fcntl, "F_SETSIG"):
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)

@@ -115,7 +115,9 @@ class Cargo:
 
     def _lend(self, values: dict[str, Any], passengers: Passengers) -> Parcel:
         """Pickling here only finds the entities and the Refs, and fills a run file."""
-        lent, copied, unsaved = {}, {}, []
+        lent: dict[str, Any] = {}
+        copied: dict[str, Any] = {}
+        unsaved = []
         for name, value in values.items():
             sender = _Sender(self, passengers)
             try:

@@ -113,7 +113,7 @@ class CellResult:
         self.ok = outcome.failure is None
         self.output = outcome.output
         """What it printed, then the value of its last expression."""
-        self.error = outcome.failure and CellError.of(outcome.failure)
+        self.error = None if outcome.failure is None else CellError.of(outcome.failure)
         self.finished = outcome.finished
         """Whether it called `finish`."""
         self._effects = outcome.effects

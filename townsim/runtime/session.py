@@ -44,7 +44,7 @@ class Session:
     @overload
     def retrieve(self, name: str | Ref, kind: Any = None) -> Any: ...
     def retrieve(self, name: str | Ref, kind: Any = None) -> Any:
-        """A copy of one of the session's variables or of a shared object, checked against `kind`."""
+        """A copy of a variable of the session or of a shared object, checked against `kind`."""
         if isinstance(name, Ref):
             return self._link.retrieve(address_of(name), kind)
         if not isinstance(name, str):
