@@ -1,0 +1,101 @@
+"""The rule-based resident: picks a task and perhaps some words, and writes them as code."""
+
+from __future__ import annotations
+
+import json
+import random
+from typing import TYPE_CHECKING, NamedTuple
+
+from townsim.worlds.town.clock import hour_of
+from townsim.worlds.town.market import USUAL_PRICES
+from townsim.worlds.town.needs import EXHAUSTED, HUNGRY, TIRED, affordable
+from townsim.worlds.town.party import coming_party
+from townsim.worlds.town.people import NATURES, Nature
+from townsim.worlds.town.smalltalk import notice, small_talk
+from townsim.worlds.town.storm import hours_to_crest
+
+if TYPE_CHECKING:
+    from townsim.worlds.town.resident import Resident
+    from townsim.worlds.town.town import Town
+
+POOR, RICH = 10, 70
+
+
+class Task(NamedTuple):
+    code: str
+    sociable: float = 1.0
+    """How much more likely than usual it is to come with talk."""
+
+
+def routine(me: Resident, town: Town) -> str:
+    nature = NATURES.get(me.nature, NATURES["steady"])
+    task = (_fair_weather if town.weather == "clear" else _foul_weather)(me, town, nature)
+    party = coming_party(me)
+    hosting = party is not None and party.host == me.name
+    if random.random() < task.sociable * (0.8 if hosting else nature.talk):
+        return f"{task.code}\nme.say({_quoted(small_talk(me, town, nature))})"
+    return task.code
+
+
+def _fair_weather(me: Resident, town: Town, nature: Nature) -> Task:
+    hour, party = hour_of(town.tick), coming_party(me)
+    if party and town.tick >= party.tick:
+        keen = party.host == me.name or me.place == party.place
+        if keen or random.random() < 0.2 + nature.talk:
+            return _visit(party.place)
+    night = (hour - nature.rises) % 24 >= 16
+    if me.hunger >= (HUNGRY + 25 if night else HUNGRY) and (meal := _meal(me, town)):
+        return meal
+    restless = me.doing != "sleeping" and me.energy > 60 and hour > 20
+    if (night and not restless) or me.energy <= EXHAUSTED:
+        return Task("me.sleep()", sociable=0)
+    on_shift = 1 <= hour - nature.rises <= 10 and hour != 13
+    if me.coins < POOR or (on_shift and random.random() < (0.3 if me.coins > RICH else 0.9)):
+        return Task("me.work()", sociable=0.5 if len(town.crowds[me.workplace]) > 1 else 0)
+    if random.random() < 0.04:
+        return Task(f"me.post({_quoted(notice(me, town))})", sociable=0)
+    return _visit(nature.haunt if random.random() < 0.7 else random.choice(["Square", "Tavern"]))
+
+
+def _foul_weather(me: Resident, town: Town, nature: Nature) -> Task:
+    if _volunteers(me, town, nature):
+        return Task("me.stack_sandbags()")
+    if town.weather == "storm_warning" and me.hunger >= HUNGRY - 20 and (meal := _meal(me, town)):
+        return meal
+    if not 6 <= hour_of(town.tick) < 22 or me.energy <= TIRED:
+        return Task("me.sleep()", sociable=0)
+    if town.weather == "storm_warning" and random.random() < nature.courage - 0.5:
+        return Task("me.work()", sociable=0)
+    return Task("me.shelter()", sociable=0.6)
+
+
+def _volunteers(me: Resident, town: Town, nature: Nature) -> bool:
+    """The brave come first. Others follow when they see that the crew is short."""
+    levee = town.levee
+    missing = levee.layers_needed - levee.layers
+    if not 0 < missing <= hours_to_crest(town) or me.energy <= TIRED:
+        return False
+    if me.doing == "stacking sandbags":
+        return random.random() < (0.8 if town.weather == "storm" else 0.95)
+    wanted = (1.1 * levee.hands_needed - levee.hands) / max(1, len(town.residents) - levee.hands)
+    at_stake = 1.2 if me.home == "Riverside" else 0.8
+    return random.random() < wanted * nature.courage * at_stake
+
+
+def _meal(me: Resident, town: Town) -> Task | None:
+    foods, market = affordable(me), town.market
+    if not foods:
+        return None
+    [food] = random.choices(foods, [market.stock[food] / market.prices[food] for food in foods])
+    code = f'me.eat("{food}")'
+    # Others may get there first.
+    scarce = market.prices[food] > USUAL_PRICES[food] or market.stock[food] < 4
+    return Task(f'if town.market.stock["{food}"]: {code}' if scarce else code)
+
+
+def _visit(place: str) -> Task:
+    return Task(f'me.go("{place}")', sociable=1.3)
+
+
+def _quoted(words: str) -> str:
+    return json.dumps(words, ensure_ascii=False)
