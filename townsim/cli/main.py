@@ -1,0 +1,143 @@
+"""The commands and their flags. What does the work is imported on use, so `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from townsim.cli import options as o
+from townsim.cli import process
+from townsim.errors import TownsimError
+
+_TYPER_INTERRUPTED = 130  # what typer makes of Ctrl-C
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"townsim {version('townsim')}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool,
+    typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+]
+
+
+@app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+def root(context: typer.Context, version: Version = False) -> None:
+    """LLM agents that share one live Python world. Start with: townsim run town"""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+@app.command(cls=o.TakesInterventions)
+def run(
+    world: Annotated[str, typer.Argument(metavar="WORLD", help="town, FILE.py, or FILE.py:Class.")],
+    agents: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="How many characters. [default: the world's own]"),
+    ] = None,
+    ticks: Annotated[int, typer.Option(metavar="N", min=0, help="How many ticks to run.")] = 48,
+    seed: Annotated[int, typer.Option(metavar="N", help="The seed of all randomness.")] = 0,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="FIELD=VALUE", help="Set a field before setup. Repeatable."),
+    ] = None,
+    at: o.At = None,
+    personas: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The town's residents, as CSV or TOML.")
+    ] = None,
+    model: o.Models = None,
+    base_url: o.BaseUrl = None,
+    interface: Annotated[
+        o.Interface, typer.Option(help="Models write code, or (small ones) choose an action.")
+    ] = "code",
+    max_steps: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Most model calls per character and tick.")
+    ] = 3,
+    temperature: o.Temperature = None,
+    reply_tokens: o.ReplyTokens = None,
+    show_prompt: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Print a character's prompt; call nothing.")
+    ] = None,
+    backend: o.Backend = "ray",
+    address: o.Address = None,
+    time_limit: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS", callback=o.positive, help="How long a cell may run. [default: 30]"
+        ),
+    ] = None,
+    pace: o.Pace = o.PACE,
+    as_json: o.Json = False,
+    version: Version = False,
+) -> int:
+    """Run a world, with or without a model."""
+    from townsim.cli.driver import drive
+    from townsim.cli.models import ModelFlags
+    from townsim.cli.prompt import print_prompt
+    from townsim.cli.run import RunFlags
+
+    flags = RunFlags(
+        world=world,
+        agents=agents,
+        ticks=ticks,
+        seed=seed,
+        assignments=assignments or [],
+        interventions=o.interventions(at),
+        personas=personas,
+        models=ModelFlags(model or [], base_url, temperature, reply_tokens),
+        interface=interface,
+        max_steps=max_steps,
+        backend=backend,
+        address=address,
+        time_limit=time_limit,
+    )
+    if show_prompt is not None:
+        return print_prompt(flags, show_prompt, as_json=as_json)
+    return drive(flags.plan, pace=pace, as_json=as_json)
+
+
+@app.command()
+def new(file: Annotated[Path, typer.Argument(metavar="FILE.py", help="Where to write it.")]) -> int:
+    """Write a small world to start from."""
+    from townsim.cli.new import write_starter
+
+    write_starter(file)
+    return 0
+
+
+def main() -> None:
+    process.prepare()
+    try:
+        status = _dispatch()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        process.discard_output()
+        status = process.STOPPED
+    sys.exit(status)
+
+
+def _dispatch() -> int:
+    try:
+        status = app(prog_name="townsim", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        process.complain(error.format_message())
+        return process.MISTAKE
+    except TownsimError as error:
+        process.complain(str(error))
+        return process.status_of(error)
+    except KeyboardInterrupt:
+        status = _TYPER_INTERRUPTED
+    finally:
+        process.ignore_interrupts()
+    if status == _TYPER_INTERRUPTED:
+        process.complain("stopped: interrupted.")
+        return process.STOPPED
+    return status

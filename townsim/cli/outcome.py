@@ -1,0 +1,116 @@
+"""How a run ended, for a person or as JSON."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from townsim.agents.model import Usage
+from townsim.cli.models import Models
+from townsim.cli.roster import Roster
+from townsim.cli.story import Story
+from townsim.cli.text import count, metrics_line
+from townsim.orchestrator.reports import Summary
+
+_MOST_NEWS = 40
+_MOST_MESSAGES = 3
+
+NOT_STARTED = Summary(
+    ticks=0,
+    agents=0,
+    cells=0,
+    failed_cells=0,
+    problems=0,
+    usage=Usage(),
+    state_hash="",
+    metrics={},
+    done=False,
+)
+
+Line = tuple[str, str]
+"""Text, and the style that a terminal gives it."""
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    story: Story
+    models: Models
+    summary: Summary = NOT_STARTED
+    roster: Roster = Roster()
+    reason: str | None = None
+    """Why it stopped early."""
+    try_with_model: str = ""
+
+    def as_json(self) -> str:
+        summary = self.summary
+        fields: dict[str, Any] = {
+            "status": "finished" if self.reason is None else "stopped",
+            "ticks": summary.ticks,
+            "agents": summary.agents,
+            "cells": summary.cells,
+            "failed_cells": summary.failed_cells,
+            "problems": summary.problems,
+            "rule_based": self.roster.rule_based,
+            "model_calls": self.models.calls,
+            "tokens": self.models.usage.tokens,
+            "state_hash": summary.state_hash or None,
+            "metrics": {k: v if math.isfinite(v) else None for k, v in summary.metrics.items()},
+        }
+        if self.reason is not None:
+            fields["reason"] = self.reason
+        return json.dumps(fields, allow_nan=False)
+
+    def troubles(self) -> Iterator[str]:
+        """The commonest reasons why agents sent nothing."""
+        yield from _commonest(self.story.problems)
+        if cut := self.models.cut_off:
+            yield f"{count(cut, 'call')} ran out of tokens. --reply-tokens allows longer replies."
+
+    def sections(self, *, recap: bool) -> Iterator[tuple[str, list[Line]]]:
+        """The news, what went wrong, then the totals. `recap` adds what a live view has wiped."""
+        story = self.story
+        yield "What happened", self._news()
+        if recap:
+            yield "Last printed by the world", [(line, "") for line in story.printed]
+            yield "Warnings", [(line, "yellow") for line in story.warnings]
+        yield "Failed cells", [(line, "red") for line in _commonest(story.failures)]
+        yield "Problems (no cell was sent)", [(line, "yellow") for line in self.troubles()]
+        ending = "Finished" if self.reason is None else "Stopped"
+        why = ", as the world is done" if self.summary.done else ""
+        yield f"{ending} after {count(self.summary.ticks, 'tick')}{why}", list(self._totals())
+
+    def _news(self) -> list[Line]:
+        news = self.story.news
+        lines = [(f"tick {tick}: {line}", "") for tick, line in news]
+        if len(lines) > _MOST_NEWS:
+            half = _MOST_NEWS // 2
+            lines[half:-half] = [(f"… and {len(news) - _MOST_NEWS:,} more …", "dim")]
+        return lines
+
+    def _totals(self) -> Iterator[Line]:
+        summary, usage = self.summary, self.models.usage
+        totals = [
+            count(summary.agents, "agent"),
+            f"{count(summary.cells, 'cell')}, {summary.failed_cells:,} failed",
+            count(summary.problems, "problem"),
+            count(self.models.calls, "model call"),
+            ("about " if usage.estimated else "") + count(usage.tokens, "token"),
+        ]
+        yield " · ".join(totals), ""
+        if summary.metrics:
+            yield metrics_line(summary.metrics), ""
+        if summary.state_hash:
+            yield f"state hash {summary.state_hash}", "dim"
+            yield self.roster.text, "yellow" if self.roster.rule_based else ""
+        if self.roster.rule_based and not self.roster.has_model and self.try_with_model:
+            yield "To try a model, name it and its server (such as http://127.0.0.1:8080/v1):", ""
+            yield self.try_with_model, "bold"
+
+
+def _commonest(messages: Counter[str]) -> Iterator[str]:
+    for message, times in messages.most_common(_MOST_MESSAGES):
+        yield f"{count(times, 'time')}: {message}"
+    if len(messages) > _MOST_MESSAGES:
+        yield f"and {count(len(messages) - _MOST_MESSAGES, 'other message')}"

@@ -1,0 +1,52 @@
+"""The command's dealings with its process: streams, signals and the exit status."""
+
+import io
+import os
+import signal
+import sys
+from typing import TextIO
+
+from townsim.errors import TownsimError, UsageError, WorldError
+
+STOPPED, MISTAKE = 1, 2
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
+
+
+def prepare() -> None:
+    if sys.stdout is None:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    for number in _INTERRUPTS:
+        signal.signal(number, signal.default_int_handler)
+
+
+def ignore_interrupts() -> None:
+    """Once the command is ending, a second Ctrl-C must not cut its cleaning up short."""
+    for number in _INTERRUPTS:
+        signal.signal(number, lambda *_: None)  # children would inherit SIG_IGN
+
+
+def reserve_stdout() -> TextIO:
+    """Take standard output. Whatever else writes there, C code included, goes to standard error."""
+    sys.stdout.flush()
+    ours = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    os.dup2(2, 1)
+    return ours
+
+
+def discard_output() -> None:
+    """The reader has gone, and Python would complain of that as it flushes at exit."""
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def complain(message: str) -> None:
+    from townsim.cli.text import one_line
+
+    print(f"townsim: {one_line(message)}", file=sys.stderr, flush=True)
+
+
+def status_of(error: TownsimError) -> int:
+    """For an error that kept a run from starting."""
+    return MISTAKE if isinstance(error, UsageError | WorldError) else STOPPED

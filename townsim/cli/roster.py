@@ -1,0 +1,46 @@
+"""Says who plays whom: which characters have a model, and which are rule-based."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from townsim.cli.models import Models
+from townsim.kernel.protocol import Player
+from townsim.orchestrator.casting import Casting
+
+_MOST_NAMES = 3
+
+
+@dataclass(frozen=True)
+class Roster:
+    rule_based: int = 0
+    has_model: bool = False
+    text: str = ""
+
+
+def roster_of(players: list[Player], models: Models) -> Roster:
+    casting = Casting(models.cast)
+    groups: dict[str | None, list[Player]] = defaultdict(list)
+    for player in players:
+        model = casting.model_for(player, lambda: None)
+        groups[None if model is None else model.name].append(player)
+    ruled = groups.pop(None, [])
+    if not players:
+        return Roster(text="The world has no characters.")
+    if not groups:
+        return Roster(len(ruled), False, "The characters are rule-based, with no language model.")
+    kinds = Counter(player.kinds[0] for player in players)
+    parts = [f"{name} plays {_who(group, kinds)}." for name, group in groups.items()]
+    if ruled:
+        parts.append(f"Rule-based: {_who(ruled, kinds)}.")
+    return Roster(len(ruled), True, " ".join(parts))
+
+
+def _who(group: list[Player], everyone: Counter[str]) -> str:
+    if len(group) == everyone.total():
+        return "everyone"
+    kinds = Counter(player.kinds[0] for player in group)
+    if len(group) > _MOST_NAMES and all(everyone[kind] == size for kind, size in kinds.items()):
+        return ", ".join(f"every {kind} ({size:,})" for kind, size in kinds.items())
+    names = ", ".join(player.name for player in group[:_MOST_NAMES])
+    more = len(group) - _MOST_NAMES
+    return f"{names} and {more:,} more" if more > 0 else names

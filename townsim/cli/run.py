@@ -1,0 +1,81 @@
+"""`townsim run`: from its flags to a simulation."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from townsim.agents.mind import Interface
+from townsim.cli.models import ModelFlags, Models
+from townsim.cli.options import SMALL_RUN
+from townsim.cli.plan import Plan
+from townsim.cli.settings import read_settings
+from townsim.cli.world_file import find_world
+from townsim.errors import UsageError
+from townsim.kernel.limits import Limits
+from townsim.orchestrator.simulation import Simulation
+from townsim.runtime.runtime import BackendName
+from townsim.state.schema import schema_of
+from townsim.state.world import World
+
+
+def with_model(world: str) -> str:
+    return f"townsim run {shlex.quote(world)} {SMALL_RUN}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    world: str
+    agents: int | None
+    ticks: int
+    seed: int
+    assignments: list[str]
+    interventions: list[tuple[int, str]]
+    personas: Path | None
+    models: ModelFlags
+    interface: Interface
+    max_steps: int
+    backend: BackendName
+    address: str | None
+    time_limit: float | None
+
+    def plan(self) -> Plan:
+        for tick, _ in self.interventions:
+            if not 1 <= tick <= self.ticks:
+                raise UsageError(
+                    f"--at {tick} would never happen: ticks start at 1, and --ticks is {self.ticks}."
+                )
+        world = find_world(self.world)
+        models = Models(self.models)
+        return Plan(
+            title=world.__name__,
+            start=self.starter(world, models),
+            ticks=self.ticks,
+            models=models,
+            interventions=self.interventions,
+            try_with_model=with_model(self.world),
+        )
+
+    def starter(self, world: type[World], models: Models) -> Callable[[], Simulation]:
+        settings, agents = read_settings(world, self.assignments), self.agents
+        if self.personas is not None:
+            from townsim.worlds.town import load_personas
+
+            if "personas" not in schema_of(world).fields:
+                raise UsageError(f"--personas is for the town. {world.__name__} has no personas.")
+            settings["personas"] = load_personas(self.personas)
+            agents = agents or len(settings["personas"])
+        return partial(
+            Simulation,
+            world,
+            agents=agents,
+            model=models.cast,
+            seed=self.seed,
+            settings=settings,
+            interface=self.interface,
+            max_steps=self.max_steps,
+            backend=self.backend,
+            address=self.address,
+            limits=None if self.time_limit is None else Limits(time=self.time_limit),
+        )
