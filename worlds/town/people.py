@@ -80,8 +80,9 @@ def population(personas: list[dict[str, Any]], size: int) -> Iterator[dict[str, 
     """The fields of each resident: first the given personas, then made-up ones."""
     taken = {persona["name"].casefold() for persona in personas}
     names = (name for name in _names() if name.casefold() not in taken)
-    # The three cycles' lengths share no factor, so a combination is slow to recur.
+    # These cycles' lengths share no factor, so a combination is slow to recur.
     natures = cycle(random.sample(list(NATURES), len(NATURES)))
+    ages = cycle(random.sample(range(19, 72), 53))
     wishes = cycle(random.sample(_WISHES, len(_WISHES)))
     for index, job, nature, wish in zip(
         range(size), cycle(WORKPLACES), natures, wishes, strict=False
@@ -89,7 +90,7 @@ def population(personas: list[dict[str, Any]], size: int) -> Iterator[dict[str, 
         if index < len(personas):
             persona = personas[index]
         else:
-            about = f"You are {random.randint(19, 74)}. {NATURES[nature].description}"
+            about = f"You are {next(ages)}. {NATURES[nature].description}"
             persona = {"name": next(names), "about": f"{about} You hope to {wish}."}
         yield _fields({"job": job, **persona}, nature, HOMES[index % 2])
 

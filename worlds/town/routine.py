@@ -77,7 +77,8 @@ def _volunteers(me: Resident, town: Town, nature: Nature) -> bool:
         return False
     if me.doing == "stacking sandbags":
         return random.random() < (0.8 if town.weather == "storm" else 0.95)
-    wanted = (1.1 * levee.hands_needed - levee.hands) / max(1, len(town.residents) - levee.hands)
+    heart = 1.9 - 0.22 * levee.layers_needed  # a great storm daunts people
+    wanted = (heart * levee.hands_needed - levee.hands) / max(1, len(town.residents) - levee.hands)
     at_stake = 1.2 if me.home == "Riverside" else 0.8
     return random.random() < wanted * nature.courage * at_stake
 

@@ -60,4 +60,9 @@ def _code_page(data: bytes) -> str:
 
     # Lone accented letters are never another script, which a short file gives too little to see.
     pages = _LATIN + _OTHERS if re.search(rb"[\x80-\xff].?[\x80-\xff]", data) else _LATIN
-    return chardet.detect(data, include_encodings=pages)["encoding"] or "utf-8"
+    guesses = chardet.detect_all(data, ignore_threshold=True, include_encodings=pages)
+    scores = {guess["encoding"] or "utf-8": guess["confidence"] for guess in guesses}
+    # The commonest page wins a close call, unless it would put signs such as ³ inside words.
+    if "Windows-1252" in scores and not re.search(rb"[a-z][\xb3\xb9\xbe\xbf]|\xa3[a-z]", data):
+        scores["Windows-1252"] *= 1.8
+    return max(scores, key=scores.__getitem__)
