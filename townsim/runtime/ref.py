@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from townsim.errors import UsageError
 from townsim.kernel.offers import variable_for
 
 if TYPE_CHECKING:
@@ -85,6 +86,16 @@ def _same_root(left: Any, right: Any) -> bool:
     return type(left) is type(right) is Address and left.root == right.root
 
 
+def _same_place(left: Address, right: Address) -> bool:
+    """Keys are compared by identity, since `==` on an array or a Ref is no simple question."""
+    return (
+        left.link is right.link
+        and left.root == right.root
+        and [(kind, id(key)) for kind, key in left.steps]
+        == [(kind, id(key)) for kind, key in right.steps]
+    )
+
+
 def _is_literal(value: Any, depth: int = 0) -> bool:
     if type(value) in (list, tuple, dict) and depth < 3 and len(value) <= 10:
         parts = [*value, *value.values()] if type(value) is dict else value
@@ -98,9 +109,8 @@ def _is_literal(value: Any, depth: int = 0) -> bool:
 
 
 def _assign(target: Address, value: Any) -> None:
-    given = address_of(value) if type(value) is Ref else None
     # After `ref.items += [x]`, Python assigns the result back to where it already is.
-    if given is None or given.keeper is not _IN_PLACE or given.steps[:-1] != target.steps[:-1]:
+    if type(value) is not Ref or not _same_place(address_of(value), target):
         statement = _Statement(target)
         statement.run(f"{statement.text(target)} = {statement.text(value)}")
 
@@ -111,16 +121,17 @@ def _delete(target: Address) -> None:
 
 
 def _in_place(operator: str) -> Any:
-    def method(self: Ref, other: Any) -> Ref:
+    def method(self: Ref, other: Any) -> Any:
         address = address_of(self)
         statement = _Statement(address)
-        statement.run(f"{statement.text(address)} {operator} {statement.text(other)}")
-        return Ref(replace(address, keeper=address.keeper or _IN_PLACE))
+        target = statement.text(address)
+        source = f"{target} {operator} {statement.text(other)}"
+        if not address.steps:  # nothing in the runtime would hold a result that is a new object
+            return statement.run(f"{source}\n{target}")
+        statement.run(source)
+        return self
 
     return method
-
-
-_IN_PLACE = object()
 
 
 class Ref:
@@ -198,6 +209,9 @@ class Ref:
         if address.root[0] != "entity" or address.steps:
             raise TypeError("only a Ref to an entity is hashable")
         return hash(address.root)
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a Ref cannot be copied or pickled. Get the object with retrieve(ref).")
 
     def __dir__(self) -> list[str]:
         address = address_of(self)
