@@ -2,7 +2,6 @@
 
 import builtins
 import inspect
-import re
 import sys
 from collections.abc import Coroutine
 from types import CodeType
@@ -147,7 +146,7 @@ class Cells:
 
 def _show(value: Any) -> None:
     if value is not None:
-        print(re.sub(r" at 0x[0-9a-f]+>", ">", repr(value)))
+        print(repr(value))
 
 
 def _reset(namespace: dict[str, Any], content: dict[str, Any]) -> None:

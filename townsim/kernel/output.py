@@ -1,6 +1,7 @@
 """Captures what a cell prints, capped as it arrives."""
 
 import io
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from typing import Any, NoReturn
 
 from townsim.errors import Refused
 from townsim.state.scalars import valid_text
+
+# As in `<map object at 0x7f…>`. It differs between runs, and output goes into prompts.
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}(?=>)")
 
 
 class Capture(io.TextIOBase):
@@ -55,7 +59,7 @@ class Capture(io.TextIOBase):
             return ""
         head, tail = self._squeeze()
         gap = f"\n[… {self._dropped:,} characters left out …]\n" if self._dropped else ""
-        return valid_text(head + gap + tail)
+        return valid_text(_ADDRESS.sub("", head + gap + tail))
 
 
 capturing: ContextVar[Capture | None] = ContextVar("townsim_capture", default=None)
