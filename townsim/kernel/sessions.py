@@ -21,7 +21,8 @@ _NOTEBOOK = {"display", "get_ipython", "__IPYTHON__"}
 
 
 def check_name(name: str) -> None:
-    if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("__"):
+    usable = isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
+    if not usable or name.startswith("__"):
         raise UsageError(f"{name!r} cannot be a variable's name.")
 
 
