@@ -52,6 +52,8 @@ async def complete(model: Model, request: Request) -> Reply:
         raise ModelError(f"the model raised {type(error).__name__}: {error}") from error
     if not isinstance(reply, Reply):
         raise ModelError(f"the model's complete() must return a Reply, not {type(reply).__name__}")
+    if not isinstance(reply.text, str) or not isinstance(reply.reasoning, str):
+        raise ModelError("a Reply's text and reasoning must be str. For none, give an empty one.")
     return reply
 
 
