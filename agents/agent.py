@@ -136,6 +136,8 @@ class _Task:
             reason, value, text = await self._steps()
         finally:
             self.agent._busy = False
+            # A task that the model never heard must not be done along with the next.
+            self.mind.unheard = tuple(news for news in self.mind.unheard if news != self.text)
         answer = Answer(
             stop_reason=reason, value=value, text=text, steps=self.step, usage=self.usage
         )

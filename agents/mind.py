@@ -90,6 +90,7 @@ class Mind:
     ) -> Move:
         if sum(len(message.content) for message in self.history) > WINDOW:
             self._forget()
+        whole = self.history
         while True:
             request = self.request(briefing, answer)
             try:
@@ -97,6 +98,8 @@ class Mind:
                 break
             except ContextOverflow:
                 if not self.history:
+                    # The news is what does not fit. If it stayed, no later request would.
+                    self.history, self.unheard = whole, ()
                     raise
                 self._forget()
         parsed = parse_json(reply) if self.interface == "choice" else parse_code(reply)
