@@ -13,7 +13,7 @@ from townsim.agents.model import Model, Reply, Request, Usage
 from townsim.errors import ModelError, UsageError
 from townsim.kernel import protocol as p
 from townsim.kernel.offers import json_schema
-from townsim.runtime.link import value_of
+from townsim.runtime.link import check_type, value_of
 from townsim.runtime.ref import Address
 from townsim.runtime.results import CellResult
 from townsim.runtime.runtime import Runtime
@@ -102,6 +102,7 @@ class _Task:
     ) -> None:
         if not isinstance(text, str) or not text.strip():
             raise UsageError("a task is some text that says what to do.")
+        check_type("returns", returns)
         self.max_steps = agent.max_steps if max_steps is None else max_steps
         check_count("max_steps", self.max_steps)
         self.agent = agent

@@ -3,7 +3,7 @@
 import builtins
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 from townsim.errors import CellFailed, LawBroken, Refused, TownsimError, UsageError, WrongType
 from townsim.kernel import protocol as p
@@ -36,6 +36,13 @@ def value_of(outcome: p.Outcome, kind: type[T]) -> T:
     if not isinstance(outcome.value, kind):
         raise CellFailed(f"the kernel answered with a {type(outcome.value).__name__}.")
     return outcome.value
+
+
+def check_type(name: str, kind: Any) -> None:
+    """Pydantic would let every value pass for something that is no type."""
+    from_typing = type(kind).__module__ in ("typing", "typing_extensions", "types")
+    if not (kind is None or isinstance(kind, type) or from_typing or get_origin(kind)):
+        raise UsageError(f"{name} must be a type, such as int or list[str], not {kind!r:.60}.")
 
 
 class Link:
@@ -94,6 +101,7 @@ class Link:
         return keeper
 
     def retrieve(self, address: Address, kind: Any, from_json: bool = False) -> Any:
+        check_type("kind", kind)
         outcome = self._ask(p.Retrieve, subject=address)
         if outcome.failure is not None and outcome.failure.kind != "UsageError":
             raise UsageError(f"{address.label} cannot be retrieved: {outcome.failure.message}")
