@@ -96,8 +96,9 @@ class Menu:
         targets: dict[str, int] = {}
         owner = _bind(offer.owner, offer.number, targets) if offer.number else offer.owner
         given = ", ".join(
-            f"{key}={_source(parameters[key], arguments[key], targets)}"
-            for key in parameters
+            ("" if parameter.positional else f"{key}=")
+            + _source(parameter, arguments[key], targets)
+            for key, parameter in parameters.items()
             if key in arguments
         )
         return f"{owner}.{offer.name}({given})".removeprefix("."), targets

@@ -39,12 +39,25 @@ def _sample(items: Sequence[Any], most: int) -> Sequence[Any]:
     return [items[index] for index in sorted(random.sample(range(len(items)), most))]
 
 
-def _labelled(records: Iterable[Record]) -> dict[str, int]:
+def _labelled(records: Iterable[Record], names: dict[int, str]) -> dict[str, int]:
+    """An entity with no name of its own goes by the shared name that it has, if any."""
     labels: dict[str, int] = {}
     for record in dict.fromkeys(records):
-        taken = record.label in labels
-        labels[f"{record.label}#{record.number}" if taken else record.label] = record.number
+        label = record.label
+        if label == f"{record.kind}#{record.number}":
+            label = names.get(id(record.entity), label)
+        labels[f"{label}#{record.number}" if label in labels else label] = record.number
     return labels
+
+
+def _item_hint(hint: Any) -> Any:
+    """What a list holds, also if the list is optional. None for any other hint."""
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return _item_hint(parts[0])
+    if origin in (Union, UnionType) and len(parts) == 2 and type(None) in parts:
+        return _item_hint(parts[parts[0] is type(None)])
+    return parts[0] if origin in (list, Sequence, Iterable) and parts else None
 
 
 def _entity_kinds(hint: Any) -> tuple[type, ...]:
@@ -117,7 +130,8 @@ class Offers:
     def choices(self) -> list[Offer]:
         offers = []
         actions = list(self._actions(conditional=False))
-        labels = {number: label for label, number in _labelled(r for r, _ in actions).items()}
+        owners = _labelled((record for record, _ in actions), self.names)
+        labels = {number: label for label, number in owners.items()}
         for record, action in actions:
             parameters = self._parameters(record, action)
             if parameters is not None:
@@ -134,6 +148,7 @@ class Offers:
             if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
                 continue
             parameter = Parameter(name, {}, required=declared.default is declared.empty)
+            parameter.positional = declared.kind is declared.POSITIONAL_ONLY
             if self._fill(parameter, record, action):
                 result.append(parameter)
             elif parameter.required:
@@ -141,9 +156,10 @@ class Offers:
         return result
 
     def _fill(self, parameter: Parameter, record: Record, action: Action) -> bool:
-        hint = action.hints[parameter.name]
-        many = get_origin(hint) is list and bool(get_args(hint))
-        kinds = _entity_kinds(get_args(hint)[0] if many else hint)
+        item = _item_hint(action.hints[parameter.name])
+        many = item is not None
+        hint = item if many else action.hints[parameter.name]
+        kinds = _entity_kinds(hint)
         values: Sequence[Any]
         if parameter.name in action.options:
             lister = action.options[parameter.name]
@@ -157,7 +173,7 @@ class Offers:
         else:
             parameter.schema = json_schema(action.checks[parameter.name]) or {}
             return bool(parameter.schema)
-        parameter.targets = _labelled(record_of(value) for value in values if is_entity(value))
+        parameter.targets = _labelled((record_of(v) for v in values if is_entity(v)), self.names)
         listed = [v.value if isinstance(v, Enum) else v for v in values if not is_entity(v)]
         if kinds and type(None) in get_args(hint) and None not in listed:
             listed.append(None)

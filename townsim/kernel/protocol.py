@@ -194,6 +194,7 @@ class Parameter(Data):
     required: bool
     targets: dict[str, int] = {}
     """The entity that each of the schema's labels stands for."""
+    positional: bool = False
 
 
 class Offer(Data):
