@@ -19,7 +19,7 @@ from townsim.orchestrator.lockstep import Lockstep, Seat, hook_value, opening_wo
 from townsim.orchestrator.reports import Summary, TickReport
 from townsim.orchestrator.settings import check_world, checked_settings, usual_size
 from townsim.orchestrator.tape import Tape
-from townsim.runtime.ref import Address, Ref
+from townsim.runtime.ref import Address
 from townsim.runtime.runtime import BackendName, Runtime
 from townsim.state.scalars import valid_text
 from townsim.state.storage import snake_case
@@ -178,7 +178,7 @@ class Simulation:
         name = player.session
         if name not in self._seats:
             me = Address(self._link, ("name", "me", name), "me")
-            model = self._casting.model_for(player, lambda: Ref(me))
+            model = self._casting.model_for(player, me.get)
             self._seats[name] = Seat(name, model, Mind(name, self._interface))
         return self._seats[name]
 

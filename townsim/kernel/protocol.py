@@ -164,6 +164,7 @@ class Found(Tagged):
 
     kind: str
     value: Encoded = None
+    """The scalar, or the name of the entity's class."""
     number: int = 0
     label: str = ""
     items: "list[Found]" = []

@@ -154,7 +154,8 @@ class Transfer:
 
     def found(self, value: Any) -> Found:
         if is_entity(value) and record_of(value).store is not None:
-            return Found("entity", number=self.store.number_of(value), label=record_of(value).label)
+            kind = self.store.catalog.name_of(type(value))
+            return Found("entity", kind, self.store.number_of(value), record_of(value).label)
         if is_scalar(value):
             try:
                 return Found("scalar", self.store.encoder().encode(value))

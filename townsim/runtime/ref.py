@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -25,9 +26,11 @@ class Address:
     steps: tuple[tuple[str, Any], ...] = ()
     keeper: object = None
     """A call's result is kept in the runtime for as long as this object lives."""
+    class_name: str | None = None
+    """Known only for an entity."""
 
     def then(self, kind: str, key: Any) -> Address:
-        return replace(self, steps=(*self.steps, (kind, key)))
+        return replace(self, steps=(*self.steps, (kind, key)), class_name=None)
 
     def value(self, found: Found) -> Any:
         """What the user gets for what is at this address."""
@@ -39,7 +42,7 @@ class Address:
         """An entity is held by its number, so that its Ref follows it wherever it moves."""
         if found.kind == "entity":
             self.link.pinned.add(found.number)
-            return Address(self.link, ("entity", found.number), found.label)
+            return Address(self.link, ("entity", found.number), found.label, class_name=found.value)
         if found.kind == "kept":
             return Address(self.link, ("kept", found.number), "result", (), self.link.keep(found))
         return self
@@ -145,6 +148,15 @@ class Ref:
 
     def __init__(self, address: Address) -> None:
         object.__setattr__(self, "_address", address)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance(ref, Farmer)` holds for a Ref to a Farmer."""
+        address = address_of(self)
+        if address.class_name is not None:
+            with suppress(UsageError):  # a class that only the kernel can import
+                return address.link.cargo.catalog.resolve(address.class_name)
+        return Ref
 
     def __getattr__(self, name: str) -> Any:
         # Notebooks and libraries probe for these, and must not take the object's for the Ref's.
