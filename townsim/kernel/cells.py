@@ -16,7 +16,7 @@ from townsim.kernel.protocol import ANSWER, Cell, Failure, Outcome, Reveal
 from townsim.kernel.runner import Runner, active, with_notes
 from townsim.kernel.seeding import seed_numpy
 from townsim.kernel.sessions import Session, Sessions
-from townsim.state.rights import authority
+from townsim.state.rights import CELL_MODULE, authority
 from townsim.state.transaction import Transaction
 
 UNCHANGED = "The world is unchanged."
@@ -79,7 +79,7 @@ class Cells:
         for name in cell.targets:
             namespace.pop(name, None)
         namespace.update((name, before[name]) for name in cell.targets if name in before)
-        namespace["__builtins__"] = session.builtins
+        namespace.update(__name__=CELL_MODULE, __builtins__=session.builtins)
         if outcome.failure is None:
             if moves is not None:
                 session.moves = moves.chosen

@@ -49,6 +49,10 @@ def compile_cell(source: str) -> CodeType:
         tree = compile(source, FILENAME, "exec", _FLAGS | ast.PyCF_ONLY_AST, dont_inherit=True)
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
             tree.body[-1] = _call(SHOW, last, last.value)
+        for step in tree.body if "__main__" in source else ():
+            # Models write whole scripts, and the guarded part would be skipped in silence.
+            if isinstance(step, ast.If) and ast.unparse(step.test) == "__name__ == '__main__'":
+                step.test = ast.copy_location(ast.Constant(True), step.test)
         if "try" in source or "with" in source:
             _Uncatchable().visit(tree)
         code: CodeType = compile(tree, FILENAME, "exec", _FLAGS, dont_inherit=True)
