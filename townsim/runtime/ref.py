@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import keyword
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -189,7 +190,8 @@ class Ref:
         parts = [statement.text(value) for value in args]
         for name, value in kwargs.items():
             text = statement.text(value)
-            parts.append(f"{name}={text}" if name.isidentifier() else f"**{{{name!r}: {text}}}")
+            usable = name.isidentifier() and not keyword.iskeyword(name)
+            parts.append(f"{name}={text}" if usable else f"**{{{name!r}: {text}}}")
         return statement.run(f"{callee}({', '.join(parts)})")
 
     def __iter__(self) -> Iterator[Any]:

@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 def inject(link: Link, session: str | None, name: str, value: Any, description: str) -> Ref:
     check_name(name)
+    if not isinstance(description, str):
+        raise UsageError(f"the description of {name} must be text, not {description!r:.60}.")
     description = valid_text(description)
     logged = link.send({name: value}, lambda parcel: p.Inject(parcel, session, description))
     address = Address(link, ("name", name, session or ""), name)
