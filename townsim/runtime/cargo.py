@@ -92,10 +92,13 @@ class Cargo:
         if self.by_reference:
             parcel = self._lend(values, passengers)
         else:
+            seen = len(self.catalog.met)
             try:
                 parcel = self._send(values, passengers)
             except Exception as error:
-                raise self._unsendable(values, error) from None
+                refusal = self._unsendable(values, error)
+                self._forget(self.catalog.met[seen:])
+                raise refusal from None
         parcel.entities = passengers.packed()
         return Packed(parcel, passengers.entities)
 
@@ -104,6 +107,13 @@ class Cargo:
         parcel = sender.send(values)
         self._carried.update(sender.by_value)
         return parcel
+
+    def _forget(self, names: list[str]) -> None:
+        """Or the next parcel, whatever it holds, would try to take this code along."""
+        for name in names:
+            if name in self.catalog.listed:
+                self.catalog.forget(name)
+                self._carried.discard(name)
 
     def _unsendable(self, values: dict[str, Any], error: Exception) -> UsageError:
         for name, value in values.items():
@@ -154,12 +164,11 @@ class Cargo:
         return Define(sources, classes) if sources or classes else None
 
     def _define(self, wanted: dict[str, Any]) -> Parcel | None:
-        sender = _Sender(self, None)
+        sender, seen = _Sender(self, None), len(self.catalog.met)
         try:
             parcel = sender.send(wanted)
         except Exception as error:
-            for name in wanted:
-                self.catalog.forget(name)
+            self._forget([*wanted, *self.catalog.met[seen:]])
             names = ", ".join(thing.__name__ for thing in wanted.values())
             raise UsageError(
                 f"the code of {names} cannot be sent to the runtime: {error}."
