@@ -12,6 +12,7 @@ from townsim.agents.mind import Interface, Mind, Move, check_interface, check_mo
 from townsim.agents.model import Model, Reply, Request, Usage
 from townsim.errors import ModelError, UsageError
 from townsim.kernel import protocol as p
+from townsim.kernel.describe import value_classes
 from townsim.kernel.offers import json_schema
 from townsim.runtime.link import check_type, value_of
 from townsim.runtime.ref import Address
@@ -132,6 +133,9 @@ class _Task:
             raise UsageError(f"{self.agent.name} is in the middle of another task.")
         self.agent._busy = True
         try:
+            if self.mind.interface == "code":
+                for cls in value_classes(self.returns):
+                    await self._blocking(self.agent.session.inject, cls.__name__, cls)
             self.mind.task = self.text
             self.mind.tell(self.text)
             reason, value, text = await self._steps()

@@ -4,14 +4,17 @@ import builtins
 import inspect
 import sys
 from collections.abc import Coroutine
+from functools import lru_cache
 from types import CodeType
 from typing import Any, NoReturn
 
 from townsim.errors import Refused
 from townsim.kernel.alarm import OutOfTime
 from townsim.kernel.compiling import RESUME, SHOW, compile_cell
+from townsim.kernel.describe import Describer
 from townsim.kernel.explain import cell_failure
 from townsim.kernel.moves import Moves
+from townsim.kernel.pickling import global_names
 from townsim.kernel.protocol import ANSWER, Cell, Failure, Outcome, Reveal
 from townsim.kernel.runner import Runner, active, with_notes
 from townsim.kernel.seeding import seed_numpy
@@ -38,6 +41,7 @@ class Cells:
                 RESUME: self._resume,
             }
         )
+        self._describer = Describer(runner.store, self.sessions)
         self._answer: list[Any] = []
 
     def count(self, session: Session) -> None:
@@ -55,6 +59,7 @@ class Cells:
         def work(txn: Transaction) -> None:
             nonlocal moves
             code = compile_cell(cell.source)
+            self._provide_classes(session, code)
             namespace.update((name, txn.store.entity(n)) for name, n in cell.targets.items())
             if cell.sealed:
                 moves = Moves(self.runner, session, txn)
@@ -94,6 +99,14 @@ class Cells:
         outcome.output = with_notes(outcome.output, session.notices)
         session.notices = []
         return outcome
+
+    def _provide_classes(self, session: Session, code: CodeType) -> None:
+        """A class that the prompt shows becomes a variable when a cell first names it."""
+        namespace = session.namespace
+        wanted = [n for n in _class_names(code) if n not in namespace and n not in session.builtins]
+        if wanted:
+            classes = self._describer.classes(session)
+            namespace.update((name, classes[name]) for name in wanted if name in classes)
 
     def reveal(self, entry: Reveal) -> Outcome:
         session = self.sessions[entry.session]
@@ -142,6 +155,11 @@ class Cells:
         if not had_numpy:
             seed_numpy(self.runner.drawn)
         return module
+
+
+@lru_cache(maxsize=2048)
+def _class_names(code: CodeType) -> tuple[str, ...]:
+    return tuple(name for name in global_names(code) if name[0].isupper())
 
 
 def _show(value: Any) -> None:

@@ -98,7 +98,8 @@ def _hints(cls: type) -> dict[str, Any]:
 def _classes_in(hint: Any) -> Iterator[type]:
     if isinstance(hint, type) and hint not in (Entity, Character, World):
         named_tuple = issubclass(hint, tuple) and hasattr(hint, "_fields")
-        if issubclass(hint, EntityBase | Enum) or dataclasses.is_dataclass(hint) or named_tuple:
+        has_fields = named_tuple or dataclasses.is_dataclass(hint) or hasattr(hint, "model_fields")
+        if issubclass(hint, EntityBase | Enum) or has_fields:
             yield hint
     for argument in get_args(hint):
         yield from _classes_in(argument)
@@ -112,9 +113,17 @@ def _with_related(classes: Iterable[type], mine: type | None) -> list[type]:
             schema = schema_of(cls)
             hints = [f.hint for f in schema.fields.values() if cls is mine or not f.private]
             hints.extend(h for action in schema.actions.values() for h in action.hints.values())
-            related = itertools.chain.from_iterable(map(_classes_in, hints))
-            found.extend(kind for kind in dict.fromkeys(related) if kind not in found)
+        else:
+            hints = list(_hints(cls).values())
+        related = itertools.chain.from_iterable(map(_classes_in, hints))
+        found.extend(kind for kind in dict.fromkeys(related) if kind not in found)
     return found
+
+
+def value_classes(hint: Any) -> list[type]:
+    """The enums and records that code needs in order to make a value of this type."""
+    classes = [cls for cls in _classes_in(hint) if not issubclass(cls, EntityBase)]
+    return [cls for cls in _with_related(classes, None) if not issubclass(cls, EntityBase)]
 
 
 class Describer:
@@ -147,6 +156,17 @@ class Describer:
             records.extend(self.store.records[n] for numbers in links.values() for n in numbers)
         return list(dict.fromkeys(records))
 
+    def _entity_classes(self, session: Session) -> tuple[type, ...]:
+        me = session.rights.me
+        own = dict.fromkeys(type(record.entity) for record in self.own(session))
+        return (*([] if me is None else [type(me)]), *self.public(), *own)
+
+    def classes(self, session: Session) -> dict[str, type]:
+        """The classes that the session's reference shows, by name."""
+        me = session.rights.me
+        shown = _with_related(self._entity_classes(session), None if me is None else type(me))
+        return {cls.__name__: cls for cls in reversed(shown)}
+
     def reference(self, session: Session) -> str:
         shared, me = self.sessions.shared, session.rights.me
         lines = [name_line("me", me, "you")] if me is not None else []
@@ -160,8 +180,7 @@ class Describer:
             if name in session.namespace and not (name == "me" and me is not None)
         )
         mine = None if me is None else type(me)
-        classes = (*([mine] if mine else []), *self.public())
-        classes += tuple(dict.fromkeys(type(record.entity) for record in self.own(session)))
+        classes = self._entity_classes(session)
         key = (classes, mine, session.rights.trusted)
         if key not in self._types:
             self._types[key] = "\n".join(
