@@ -1,0 +1,47 @@
+"""Every demo runs from any folder, with no key and with a model's server."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from fake_server import FakeServer
+from sample_worlds import code
+
+FOLDER = Path(__file__).parents[1] / "demos"
+DEMOS = sorted(path.name for path in FOLDER.glob("*.py") if path.name != "common.py")
+
+
+@functools.cache
+def output_of(demo, *options):
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("OPENAI_", "RAY_"))}
+    with tempfile.TemporaryDirectory() as elsewhere:
+        command = [sys.executable, FOLDER / demo, *options]
+        done = subprocess.run(command, cwd=elsewhere, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.mark.parametrize("demo", DEMOS)
+def test_with_no_model_a_demo_says_what_its_agents_are(demo):
+    assert re.match("The agents are (scripted|rule-based)", output_of(demo))
+
+
+@pytest.mark.parametrize("demo", DEMOS)
+def test_a_demo_takes_a_model(demo):
+    with FakeServer(lambda body: code("finish()")) as server:
+        output = output_of(demo, "--model", "fake", "--base-url", server.url)
+    assert {request["model"] for request in server.requests} == {"fake"}
+    assert "scripted" not in output
+
+
+def test_the_storm_sends_people_to_shelter_and_the_new_kitchen_is_used_at_once():
+    output = output_of("storm.py")
+    before, during, _ = map(int, re.findall(r"(\d+)% sheltered", output))
+    assert before < during == 100
+    assert "The kitchen served 4" in output
+    assert "failed" not in output
