@@ -20,7 +20,8 @@ def check_read(record: Record, field: str, private: bool) -> None:
         raise refuse_undone(record)
     txn = current.get()
     if txn is None or txn.store is not record.store:
-        if private and not (record.store is not None and record.store.in_host):
+        in_host = record.store is not None and record.store.in_host
+        if private and not (in_host and authority(None).trusted):
             raise Refused(f"{record.kind}.{field} is private.")
         return
     if private:
@@ -28,7 +29,8 @@ def check_read(record: Record, field: str, private: bool) -> None:
         if not rights.trusted and rights.me is not record.entity:
             raise Refused(f"{record.kind}.{field} of {record.label} is private.")
         if txn.secrets is not None:
-            txn.secrets[record, field] = record.values.get(field)
+            value = record.values.get(field)
+            txn.secrets[record, id(value)] = value
     if txn.recording and (record, field) not in txn.reads and (record, field) not in txn.touched:
         stamp = record.writers.get(field)
         if stamp is not None:
@@ -57,6 +59,13 @@ def open_transaction(record: Record, what: str) -> Transaction:
     if txn.read_only:
         raise Refused(f"{what} cannot change here: {txn.read_only} may only read.")
     return txn
+
+
+def require_trust(what: str) -> Rights:
+    rights = authority(current.get())
+    if not rights.trusted:
+        raise Refused(f"you cannot {what}. {offer(rights)}")
+    return rights
 
 
 def offer(rights: Rights, record: Record | None = None) -> str:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from types import MappingProxyType, MethodType
-from typing import Any, Literal, Protocol, TypeVar, overload
+from typing import Any, ClassVar, Literal, Protocol, TypeVar, overload
 
 from townsim.errors import Refused, WorldError
 from townsim.state.access import offer, open_transaction
-from townsim.state.arguments import TypeCheck, handed_over, type_text
+from townsim.state.arguments import TypeCheck, type_text
 from townsim.state.containers import plain
+from townsim.state.handover import handed_over
+from townsim.state.ordering import OrderedSet
 from townsim.state.rights import WORLD, Rights, authority, current, run_as
-from townsim.state.schema import Declaration, resolve_hint, schema_of
+from townsim.state.schema import Declaration, Once, resolve_hint, schema_of, settle
 from townsim.state.secrecy import without_secrets
 from townsim.state.storage import EntityBase, Record, is_entity, record_of
 from townsim.state.transaction import Transaction
@@ -22,6 +23,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 E = TypeVar("E", bound=EntityBase)
 Condition = Callable[[Any], object]
 Options = Mapping[str, Callable[[Any], Iterable[Any]]]
+
+_NAMES = ("__name__", "__qualname__", "__doc__")
+_STARS: dict[object, str] = {
+    inspect.Parameter.VAR_POSITIONAL: "*",
+    inspect.Parameter.VAR_KEYWORD: "**",
+}
+
+
+class _WrongCaller(Refused):
+    """`caller(kind)` met another kind."""
 
 
 class MoveLog(Protocol):
@@ -36,6 +47,7 @@ class _Method(Declaration):
     function: Callable[..., Any]
     name: str
     owner: type
+    _saved: ClassVar[tuple[str, ...]] = ("function", "name", "owner", "__wrapped__")
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not inspect.isfunction(function):
@@ -44,15 +56,19 @@ class _Method(Declaration):
             inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
         ):
             raise WorldError(f"{function.__qualname__} must run to its end: no async, no yield.")
-        name = function.__name__
-        self._set(function=function, name=name, __name__=name, __doc__=function.__doc__)
-        self._set(__qualname__=function.__qualname__, __wrapped__=function)
+        if not inspect.signature(function).parameters:
+            raise WorldError(f"{function.__qualname__} needs self as its first parameter.")
+        settle(self, function=function, name=function.__name__, __wrapped__=function)
+        settle(self, **{name: getattr(function, name) for name in _NAMES})
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._set(owner=owner, name=name)
+        settle(self, owner=owner, name=name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*self._saved, *_NAMES)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._set(**state)
+        settle(self, **state)
 
     def __get__(self, entity: object, owner: type | None = None) -> Any:
         return self if entity is None else MethodType(self, entity)
@@ -68,10 +84,15 @@ class _Method(Declaration):
 class Law(_Method):
     role = "laws"
     every: str
+    _saved = (*_Method._saved, "every")
 
     def __init__(self, function: Callable[..., Any], every: str) -> None:
         super().__init__(function)
-        self._set(every=every)
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError:
+            raise WorldError(f"the law {function.__qualname__} must take only self.") from None
+        settle(self, every=every)
 
     def broken(self, record: Record) -> str:
         doc = " ".join(self.doc.split())
@@ -82,35 +103,33 @@ class Action(_Method):
     role = "actions"
     when: Condition | None
     options: Options
+    # The hints go along evaluated: the names in them may exist only where the class was made.
+    _saved = (*_Method._saved, "when", "options", "hints")
 
     def __init__(self, function: Callable[..., Any], when: Condition | None, options: Options):
         super().__init__(function)
-        self._set(when=when, options=dict(options))
+        settle(self, when=when, options=MappingProxyType(dict(options)))
         if when is not None and not callable(when):
             raise WorldError(f"when= of {self.name} must be a function of the entity.")
         for name in options.keys() - self.signature.parameters.keys():
             raise WorldError(f"options= names {name}, which is no parameter of {self.name}.")
 
-    def __getstate__(self) -> dict[str, Any]:
-        # The hints go along evaluated: the names in them may exist only where the class was made.
-        state = {key: value for key, value in vars(self).items() if key != "checks"}
-        return {**state, "hints": self.hints}
-
-    @cached_property
+    @Once
     def signature(self) -> inspect.Signature:
         """Without `self`."""
         whole = inspect.signature(self.function)
         return whole.replace(parameters=list(whole.parameters.values())[1:])
 
-    @cached_property
-    def hints(self) -> dict[str, Any]:
+    @Once
+    def hints(self) -> Mapping[str, Any]:
         scope = inspect.unwrap(self.function).__globals__
-        return {
+        hints = {
             name: resolve_hint(parameter.annotation, self.owner, f"{name} in {self.name}", scope)
             for name, parameter in self.signature.parameters.items()
         }
+        return MappingProxyType(hints)
 
-    @cached_property
+    @Once
     def checks(self) -> Mapping[str, TypeCheck]:
         return MappingProxyType({name: TypeCheck(hint) for name, hint in self.hints.items()})
 
@@ -123,6 +142,17 @@ class Action(_Method):
         return signature_text(self.name, self.signature, self.hints)
 
     def is_open(self, txn: Transaction, entity: EntityBase) -> bool:
+        """Whether to offer it to the transaction's session."""
+        outer = txn.caller
+        try:
+            txn.caller = txn.rights.me
+            return self._is_allowed(txn, entity)
+        except _WrongCaller:
+            return False
+        finally:
+            txn.caller = outer
+
+    def _is_allowed(self, txn: Transaction, entity: EntityBase) -> bool:
         if self.when is None:
             return True
         with txn.looking("an action's condition", recorded=True):
@@ -137,20 +167,24 @@ class Action(_Method):
         txn = open_transaction(record, record.label)
         rights = authority(txn)
         if rights is WORLD:
-            return self._atomically(txn, entity, args, kwargs, keep_copies=True)
+            return self._atomically(txn, entity, args, kwargs)
         if not rights.trusted:
             self._check_rights(rights, record)
         args, kwargs = self._checked(txn, rights, args, kwargs)
         outer = txn.caller, txn.secrets, txn.moves
+        secrets: dict[tuple[Record, int], Any] = {}
         try:
-            txn.caller, txn.moves = rights.me, None
-            txn.secrets = secrets = {}
+            txn.caller, txn.secrets, txn.moves = rights.me, secrets, None
             if outer[2] is not None:
                 outer[2].starting([entity, self.name, args, kwargs])
-            result = self._atomically(txn, entity, args, kwargs, keep_copies=rights.trusted)
+            if rights.trusted:
+                result = self._atomically(txn, entity, args, kwargs)
+            else:
+                with txn.copies.apart():
+                    result = self._atomically(txn, entity, args, kwargs, copy_result=True)
             if outer[2] is not None:
                 outer[2].made()
-            return result if rights.trusted else run_as(txn, WORLD, plain, result)
+            return result
         except Exception as error:
             shown = (
                 error if rights.trusted else without_secrets(error, secrets, rights, [args, kwargs])
@@ -196,29 +230,32 @@ class Action(_Method):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         *,
-        keep_copies: bool,
+        copy_result: bool = False,
     ) -> Any:
         """Undo a failed action at once, or catching its error would keep half of it."""
-        txn.flush(forget=not keep_copies)
-        if not self.is_open(txn, entity):
+        txn.copies.flush()
+        if not self._is_allowed(txn, entity):
             raise Refused(f"{self.usage} is not possible now.")
         savepoint = txn.savepoint()
         try:
             result = run_as(txn, WORLD, self.function, entity, *args, **kwargs)
-            txn.flush(forget=not keep_copies)
+            txn.copies.flush()
+            if copy_result:
+                result = run_as(txn, WORLD, plain, result, OrderedSet)
         except BaseException:
             txn.roll_back(savepoint)
+            if not copy_result:
+                txn.copies.spoil()
             raise
         return result
 
 
 def signature_text(name: str, signature: inspect.Signature, hints: Mapping[str, Any]) -> str:
-    parts = []
+    parts: list[str] = []
     for parameter in signature.parameters.values():
-        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
         if parameter.kind is parameter.KEYWORD_ONLY and not any(p[0] == "*" for p in parts):
             parts.append("*")
-        text = stars + parameter.name
+        text = _STARS.get(parameter.kind, "") + parameter.name
         hint = hints.get(parameter.name, parameter.annotation)
         if hint is not parameter.empty:
             text += f": {type_text(hint)}"
@@ -277,5 +314,5 @@ def caller(kind: Any = None) -> Any:
     txn = current.get()
     asking = None if txn is None else txn.caller
     if kind is not None and not isinstance(asking, kind):
-        raise Refused(f"only a {kind.__name__} can do this.")
+        raise _WrongCaller(f"only a {kind.__name__} can do this.")
     return asking

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import inspect
 import json
-import math
-from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property, partial
-from types import FunctionType, UnionType
+from functools import cached_property
+from types import UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 
 from townsim.errors import WorldError
-from townsim.state.containers import MAX_DEPTH, TrackedDict, TrackedList, TrackedSet
 from townsim.state.entity import brief
-from townsim.state.rights import CELL_MODULE, Rights, run_as
-from townsim.state.scalars import SCALAR_TYPES, is_numpy_number
-from townsim.state.storage import EntityBase, is_entity
-from townsim.state.transaction import Transaction
+from townsim.state.storage import EntityBase
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -44,11 +39,11 @@ def type_text(hint: Any) -> str:
     return str(getattr(hint, "__forward_arg__", None) or getattr(hint, "__name__", hint))
 
 
+@dataclass(frozen=True, eq=False)
 class TypeCheck:
     """Whether values fit one annotation. Text is never taken for a number, nor True for 1."""
 
-    def __init__(self, hint: Any) -> None:
-        self.hint = hint
+    hint: Any
 
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
@@ -111,41 +106,3 @@ class TypeCheck:
         got, text = value.__class__.__name__, brief(value)
         got = got if text == f"<{got}>" else text if value is None else f"{got} {text}"
         return TypeError(f"must be {wanted}, not {got}{detail}")
-
-
-def handed_over(value: Any, txn: Transaction, rights: Rights, depth: int = 0) -> Any:
-    """A session's argument in a form that cannot borrow the action's rights or lie to it."""
-    kind = type(value)
-    if kind is float and math.isnan(value):
-        raise TypeError("must not be NaN")  # it passes every `if amount <= 0` guard
-    if kind in SCALAR_TYPES:
-        return value
-    if is_entity(value):
-        txn.store.number_of(value)
-        return value
-    if depth > MAX_DEPTH:
-        raise TypeError(f"contains itself, or is nested more than {MAX_DEPTH} deep")
-    inner: Callable[[Any], Any] = partial(handed_over, txn=txn, rights=rights, depth=depth + 1)
-    if kind in (dict, TrackedDict):
-        return {inner(key): inner(item) for key, item in value.items()}
-    if kind in (list, tuple, set, frozenset, TrackedList, TrackedSet):
-        return value.__class__(map(inner, value))
-    if is_numpy_number(value):
-        return inner(value.item())
-    if rights.trusted:
-        return value
-    if value.__class__ is not kind or (kind.__module__ == CELL_MODULE and _is_builtin(kind)):
-        raise TypeError(f"must be a plain value, not your own {kind.__name__}")
-    if isinstance(value, Iterator):
-        return iter(inner(list(value)))
-    if callable(value) and not isinstance(value, type) and not _is_own_function(value):
-        return partial(run_as, txn, rights, value)
-    return value
-
-
-def _is_builtin(kind: type) -> bool:
-    return issubclass(kind, (*SCALAR_TYPES, list, dict, set, frozenset))
-
-
-def _is_own_function(value: Any) -> bool:
-    return type(value) is FunctionType and value.__globals__.get("__name__") == CELL_MODULE

@@ -12,7 +12,8 @@ class Edit(msgspec.Struct, frozen=True, array_like=True):
     """One step inside a large container. `path` leads to it through indexes and encoded keys.
 
     `splice` replaces the list items `key[0]:key[1]` with `value`; `put` and `drop` add and remove
-    a dict's key or a set's member; `set` replaces whatever is at the path.
+    a dict's key or a set's member; `set` replaces whatever is at the path. A key is
+    given as the container has it, whichever equal value the code used.
     """
 
     op: str
@@ -81,7 +82,7 @@ def _apply(value: Any, edit: Edit, depth: int) -> Encoded:
         value[edit.key[0] : edit.key[1]] = _copy(edit.value)
     elif "$set" in value:
         (value["$set"].append if edit.op == "put" else value["$set"].remove)(edit.key)
-    elif tag_of(value) is None and type(edit.key) is str and edit.key[:1] != "$":
+    elif tag_of(value) is None and _is_name(edit.key):
         if edit.op == "put":
             value[edit.key] = _copy(edit.value)
         else:
@@ -90,5 +91,10 @@ def _apply(value: Any, edit: Edit, depth: int) -> Encoded:
         pairs = value["$dict"] if "$dict" in value else [list(pair) for pair in value.items()]
         index = next((i for i, pair in enumerate(pairs) if pair[0] == edit.key), len(pairs))
         pairs[index : index + 1] = [[edit.key, _copy(edit.value)]] if edit.op == "put" else []
-        return {"$dict": pairs}
+        return dict(pairs) if all(_is_name(key) for key, _ in pairs) else {"$dict": pairs}
     return value
+
+
+def _is_name(key: Encoded) -> bool:
+    """Whether the key can be that of a JSON object. A dict with any other is kept as pairs."""
+    return type(key) is str and key[:1] != "$"

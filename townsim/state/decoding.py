@@ -1,16 +1,16 @@
 """Reads the tagged encoding: back into objects, or into plain data without running any code."""
 
 import base64
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from enum import Flag
 from typing import Any
 
+from townsim.errors import UsageError
+from townsim.state.ordering import OrderedSet
 from townsim.state.scalars import READERS
 from townsim.state.storage import Encoded
 
-
-class OrderedMembers(list[Any]):
-    """A set's members in their stored order, on their way into a field."""
+_UNFINISHED = object()
 
 
 def tag_of(encoded: dict[str, Any]) -> str | None:
@@ -39,7 +39,10 @@ class _Reader:
             return mapping
         if tag in READERS:
             return READERS[tag](encoded[tag])
-        return getattr(self, f"_read_{tag[1:]}")(encoded[tag])
+        read = getattr(self, f"_read_{tag[1:]}", None)
+        if read is None:
+            raise UsageError(f"a value is tagged {tag!r}, which this townsim does not know.")
+        return read(encoded[tag])
 
     def _all(self, encoded: list[Encoded]) -> list[Any]:
         return [self.decode(item) for item in encoded]
@@ -80,13 +83,18 @@ class _Reader:
 
     def _read_same(self, index: int) -> Any:
         assert self._seen is not None
+        if self._seen[index] is _UNFINISHED:
+            raise ValueError("it is among the arguments that it is made from")
         return self._seen[index]
 
     def _read_array(self, parts: list[Any]) -> Any:
-        import numpy
+        return self._note(_array(*parts).copy())
 
-        dtype, shape, data = parts
-        return self._note(numpy.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy())
+
+def _array(dtype: str, shape: list[int], data: str) -> Any:
+    import numpy
+
+    return numpy.frombuffer(base64.b64decode(data), dtype).reshape(shape)
 
 
 class Decoder(_Reader):
@@ -105,22 +113,16 @@ class Decoder(_Reader):
 
     def _read_set(self, members: list[Encoded]) -> Any:
         if self.for_fields and self._seen is None:
-            return OrderedMembers(self._all(members))
+            return OrderedSet(self._all(members))
         return super()._read_set(members)
-
-    def _read_tuple(self, items: list[Encoded]) -> Any:
-        outer, self.for_fields = self.for_fields, False
-        try:
-            return super()._read_tuple(items)
-        finally:
-            self.for_fields = outer
 
     def _read_named(self, name: str) -> Any:
         return self.resolve(name)
 
     def _read_enum(self, parts: list[Any]) -> Any:
         kind = self.resolve(parts[0])
-        return kind(parts[1]) if issubclass(kind, Flag) else kind[parts[1]]
+        member = self.decode(parts[1])
+        return kind(member) if issubclass(kind, Flag) else kind[member]
 
     def _read_numpy(self, parts: list[Any]) -> Any:
         import numpy
@@ -142,7 +144,7 @@ class Decoder(_Reader):
         if "global" in parts:
             return self._note(self.resolve(parts["global"]))
         index = len(self._seen)
-        self._seen.append(None)
+        self._seen.append(_UNFINISHED)
         value = self._seen[index] = self.decode(parts["make"])(*self._all(parts["args"]))
         if "state" in parts:
             _set_state(value, self.decode(parts["state"]))
@@ -166,7 +168,32 @@ def _set_state(value: Any, state: Any) -> None:
 
 
 class PlainDecoder(_Reader):
-    """Gives data only: an enum as its member's name, a record or an object as a dict."""
+    """Gives data only: an enum as its member's name, a record or an object as a dict, an array as
+    lists. The data has no cycles, so it can be compared and printed.
+    """
+
+    def __init__(self, entity: Callable[[int], Any]) -> None:
+        super().__init__(entity)
+        self._unfinished: set[int] = set()
+
+    def decode(self, encoded: Encoded) -> Any:
+        nests = type(encoded) is list or (
+            type(encoded) is dict and tag_of(encoded) in (None, "$dict")
+        )
+        if self._seen is None or not nests:
+            return super().decode(encoded)
+        index = len(self._seen)
+        self._unfinished.add(index)
+        try:
+            return super().decode(encoded)
+        finally:
+            self._unfinished.discard(index)
+
+    def _read_same(self, index: int) -> Any:
+        return "…" if index in self._unfinished else super()._read_same(index)
+
+    def _read_array(self, parts: list[Any]) -> Any:
+        return self._note(_array(*parts).tolist())
 
     def _key(self, encoded: Encoded) -> Any:
         key = self.decode(encoded)
@@ -174,14 +201,13 @@ class PlainDecoder(_Reader):
             hash(key)
         except TypeError:
             return repr(key)
-        assert isinstance(key, Hashable)
         return key
 
     def _read_named(self, name: str) -> Any:
         return name
 
     def _read_enum(self, parts: list[Any]) -> Any:
-        return parts[1]
+        return self.decode(parts[1])
 
     def _read_numpy(self, parts: list[Any]) -> Any:
         return self.decode(parts[1])
@@ -190,24 +216,27 @@ class PlainDecoder(_Reader):
         return {name: self.decode(value) for name, value in parts[1].items()}
 
     def _read_object(self, parts: dict[str, Any]) -> Any:
-        result = self._note({"class": parts["class"]})
-        if "global" in parts:
-            return result
+        assert self._seen is not None
+        index, stub = len(self._seen), self._note({"class": parts["class"]})
+        if "global" not in parts:
+            self._seen[index] = self._content(parts, stub)
+        return self._seen[index]
+
+    def _content(self, parts: dict[str, Any], stub: dict[str, Any]) -> Any:
+        """Every part is read, wanted or not, because later references count them all."""
         self.decode(parts["make"])
         args = self._all(parts["args"])
         state = self.decode(parts.get("state"))
-        if "items" in parts:
-            return self._all(parts["items"])
-        if "pairs" in parts:
-            return self._pairs(parts["pairs"])
+        items, pairs = self._all(parts.get("items", [])), self._pairs(parts.get("pairs", []))
+        if "items" in parts or "pairs" in parts:
+            return pairs if "pairs" in parts else items
         if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
             state = {**(state[0] or {}), **state[1]}
         if type(state) is dict:
             return state.get("__dict__", state)
         if state is None and len(args) == 1:
             return args[0]
-        result.update(args=args, state=state)
-        return result
+        return {**stub, "args": args, "state": state}
 
     def _pairs(self, pairs: list[list[Encoded]]) -> dict[Any, Any]:
         return {self._key(key): self.decode(value) for key, value in pairs}

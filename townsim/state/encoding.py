@@ -5,8 +5,9 @@ Unlike a pickle, the result is the same in every process and can be read without
 
 import copyreg
 import dataclasses
+import datetime as dt
 import sys
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, Flag
 from functools import cached_property
 from math import isfinite
@@ -17,10 +18,20 @@ import msgspec
 
 from townsim.errors import Refused
 from townsim.state.catalog import Catalog
-from townsim.state.scalars import CODECS, is_numpy_number, to_base64, valid_text
-from townsim.state.storage import Box, Encoded, EntityBase, Tracked, node_of, record_of
+from townsim.state.ordering import OrderedSet, age, in_order
+from townsim.state.scalars import CODECS, has_known_zone, is_numpy_number, to_base64, valid_text
+from townsim.state.storage import Box, Encoded, EntityBase, Tracked, node_of
+
+VERSION = 1
+"""Of the encoding and of change sets. Whatever stores them stores this too."""
+
+MAX_BOX_DEPTH = 100
+"""How deep the parts of a boxed object may nest. An object and its attributes are two levels."""
 
 to_json = msgspec.json.Encoder().encode
+
+
+_CONTAINERS = (list, dict, set, OrderedSet)
 
 
 class Untrackable(Refused, TypeError):
@@ -36,7 +47,8 @@ def record_fields(value: Any) -> dict[str, Any] | None:
     """The fields of a named tuple or a frozen dataclass; None for anything else."""
     kind = type(value)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return dict(zip(kind._fields, value, strict=True))
+        extra = _own_state(kind, getattr(value, "__dict__", {}))
+        return None if extra else dict(zip(kind._fields, value, strict=True))
     if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
         return (
@@ -64,6 +76,7 @@ class Encoder:
         self.number_of = number_of
         # Inside a box, each mutable value in order of appearance, kept so that ids stay unique.
         self._seen: dict[int, tuple[int, Any]] | None = None
+        self._depth = 0
 
     def encode(self, value: Any) -> Encoded:
         kind = type(value)
@@ -79,39 +92,37 @@ class Encoder:
             return {"$entity": self.number_of(value)}
         elif kind is Box:
             return value.node.data
-        elif issubclass(kind, Tracked):
-            if self._seen is not None:
-                return self._shared(value, value.copy())
-            data = node_of(value).data
-            return self._container(value.__class__, data, ordered=True)
-        elif kind is list or kind is dict or kind is set:
-            if self._seen is not None:
-                return self._shared(value, value)
-            return self._container(kind, value)
+        elif self._seen is None and issubclass(kind, Tracked):
+            return self._container(value.__class__, node_of(value).data)
         codec = CODECS.get(kind)
         if codec is not None:
+            if kind in (dt.datetime, dt.time) and not has_known_zone(value):
+                raise Untrackable("its time zone cannot be saved; use one from zoneinfo")
             return {codec.tag: codec.write(value)}
-        return self._other(value)
+        if self._seen is None:
+            return self._other(value)
+        if self._depth >= MAX_BOX_DEPTH:
+            raise Untrackable(f"its parts are nested more than {MAX_BOX_DEPTH} deep")
+        self._depth += 1
+        try:
+            return self._other(value)
+        finally:
+            self._depth -= 1
 
     def box(self, value: Any) -> Encoded:
         """Encode any object, with the references between its parts."""
         outer, self._seen = self._seen, {}
         try:
             return {"$box": self.encode(value)}
-        except RecursionError:
-            raise Untrackable(f"this {type(value).__name__} is nested too deeply") from None
         finally:
             self._seen = outer
 
-    def in_order(self, members: Set[Any]) -> list[Any]:
+    def in_order(self, members: Iterable[Any]) -> list[Any]:
         """A plain set's members in an order that does not depend on their hashes."""
-        kinds = {type(member) for member in members}
-        if kinds <= {int} or kinds == {str}:
-            return sorted(members)
-        if all(issubclass(kind, EntityBase) for kind in kinds):
-            return sorted(members, key=_age)
-        keys = Encoder(self.catalog, _age)
-        return sorted(members, key=lambda member: to_json(keys.encode(member)))
+        # The offset gives all ages as many digits, so that they sort as numbers.
+        keys = Encoder(self.catalog, lambda entity: 10**15 + age(entity))
+        keys._depth = self._depth
+        return in_order(members, lambda member: to_json(keys.encode(member)))
 
     def _all(self, values: Iterable[Any]) -> list[Encoded]:
         return [self.encode(value) for value in values]
@@ -121,32 +132,37 @@ class Encoder:
             return {key: self.encode(value) for key, value in mapping.items()}
         return {"$dict": [self._all(pair) for pair in mapping.items()]}
 
-    def _container(self, kind: type, data: Any, *, ordered: bool = False) -> Encoded:
+    def _container(self, kind: type, data: Any) -> Encoded:
         if kind is list:
             return self._all(data)
         if kind is dict:
             return self._pairs(data)
-        return {"$set": self._all(data if ordered else self.in_order(data))}
+        # A set in a box comes back as a plain one, so it has no order of its own.
+        return {"$set": self._all(self.in_order(data if self._seen is None else set(data)))}
 
-    def _shared(self, identity: Any, value: Any) -> Encoded:
+    def _shared(self, value: Any) -> Encoded:
         assert self._seen is not None
-        earlier = self._seen.get(id(identity))
+        earlier = self._seen.get(id(value))
         if earlier is not None:
             return {"$same": earlier[0]}
-        self._seen[id(identity)] = (len(self._seen), identity)
-        if type(value) in (list, dict, set):
+        self._seen[id(value)] = (len(self._seen), value)
+        if issubclass(type(value), Tracked):
+            value = value.copy()
+        if type(value) in _CONTAINERS:
             return self._container(type(value), value)
         return self._object(value)
 
     def _other(self, value: Any) -> Encoded:
         kind = type(value)
+        if kind in _CONTAINERS:
+            return self._container(kind, value) if self._seen is None else self._shared(value)
         if kind is tuple:
             return {"$tuple": self._all(value)}
         if kind is frozenset:
             return {"$frozenset": self._all(self.in_order(value))}
         if issubclass(kind, Enum):
             member = value.value if isinstance(value, Flag) else value.name
-            return {"$enum": [self._name(kind), member]}
+            return {"$enum": [self._name(kind), self.encode(member)]}
         if is_numpy_number(value):
             return {"$numpy": [value.dtype.str, self.encode(value.item())]}
         if issubclass(kind, type) or kind is FunctionType or _is_module_function(value):
@@ -154,7 +170,7 @@ class Encoder:
         fields = record_fields(value)
         if fields is not None:
             return {"$record": [self._name(kind), {k: self.encode(v) for k, v in fields.items()}]}
-        return self.box(value) if self._seen is None else self._shared(value, value)
+        return self.box(value) if self._seen is None else self._shared(value)
 
     def _object(self, value: Any) -> Encoded:
         kind = type(value)
@@ -169,7 +185,10 @@ class Encoder:
         if isinstance(recipe, str):
             module = getattr(value, "__module__", None) or kind.__module__
             return {"$object": {"class": kind.__name__, "global": f"{module}:{recipe}"}}
-        make, args, state, items, pairs = (*recipe, None, None, None)[:5]
+        make, args, *rest = recipe
+        state, items, pairs, setter = (*rest, None, None, None, None)[:4]
+        if setter is not None:
+            raise Untrackable(f"a {kind.__name__} cannot be saved (it has a state setter)")
         parts = {"class": kind.__name__, "make": self.encode(make), "args": self._all(args)}
         if state is not None:
             parts["state"] = self.encode(_own_state(kind, state) if type(state) is dict else state)
@@ -188,11 +207,6 @@ class Encoder:
                 "or a cell defined it"
             )
         return name
-
-
-def _age(entity: EntityBase) -> int:
-    record = record_of(entity)
-    return record.number or record.hash
 
 
 def _is_module_function(value: Any) -> bool:

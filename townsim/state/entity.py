@@ -5,105 +5,25 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
-import re
 import reprlib
-import sys
-from abc import ABCMeta
 from typing import Any, Self, SupportsIndex, dataclass_transform
 
-from townsim.errors import Refused, UsageError, WorldError
-from townsim.state.access import offer
-from townsim.state.catalog import Catalog
-from townsim.state.containers import stored
-from townsim.state.encoding import Encoder
-from townsim.state.fields import Field, Options, Required, private
-from townsim.state.rights import authority, current
+from townsim.errors import Refused, UsageError
+from townsim.state.access import require_trust
+from townsim.state.classes import EntityType
+from townsim.state.fields import Field, private
+from townsim.state.rights import current
 from townsim.state.scalars import is_scalar
-from townsim.state.schema import Declaration, class_changed, schema_of
-from townsim.state.storage import EntityBase, Node, blank, is_entity, record_of
+from townsim.state.schema import Declaration, schema_of
+from townsim.state.storage import EntityBase, blank, is_entity, record_of
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
 
 
-def _require_trust(what: str) -> None:
-    txn = current.get()
-    if txn is not None and not (rights := authority(txn)).trusted:
-        raise Refused(f"you cannot {what}. {offer(rights)}")
-
-
-def _annotations(cls: type) -> dict[str, Any]:
-    if sys.version_info >= (3, 14):
-        import annotationlib
-
-        return annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
-    return inspect.get_annotations(cls)
-
-
-def _options(value: Any, inherited: Field | None) -> Options:
-    if isinstance(value, Options):
-        return value
-    # A subclass that only gives a new default must not publish a private field by accident.
-    hidden = inherited is not None and inherited.private
-    if value is Required and inherited is not None:
-        return inherited.options
-    if not isinstance(value, dataclasses.Field):
-        return Options(value, private=hidden)
-    if value.default_factory is not dataclasses.MISSING:
-        return Options(default_factory=value.default_factory, private=hidden)
-    default = Required if value.default is dataclasses.MISSING else value.default
-    return Options(default, private=hidden)
-
-
-class EntityType(ABCMeta):
-    """Turns annotations into fields, and keeps cells from altering the world's classes."""
-
-    def __new__(
-        mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kwargs: Any
-    ) -> EntityType:
-        _require_trust("define a kind of entity")
-        cls = super().__new__(mcs, name, bases, {**namespace, "__slots__": ()}, **kwargs)
-        annotations = _annotations(cls)
-        for key in {**annotations, **namespace}:
-            if not key.startswith("__"):
-                cls._declare(key, annotations.get(key), namespace.get(key, Required))
-        class_changed(cls)
-        return cls
-
-    def _declare(cls, name: str, annotation: Any, value: Any) -> None:
-        where = f"{cls.__name__}.{name}"
-        above = next((vars(base)[name] for base in cls.__mro__[1:] if name in vars(base)), None)
-        inherited = above if isinstance(above, Field) else None
-        if re.match(r"(\w+\.)?ClassVar\b", str(annotation)):
-            annotation = None
-        elif annotation is None and inherited and not hasattr(type(value), "__get__"):
-            annotation = inherited.annotation
-        if name == "world" and annotation is not None and value is Required:
-            return  # only tells the type checker which world this is
-        if annotation is not None:
-            if getattr(above, "reserved", False) or name == "world":
-                raise WorldError(f"{where} is kept by townsim. Give your field another name.")
-            kind = type(inherited) if inherited else Field
-            setattr(cls, name, kind(cls, name, annotation, _options(value, inherited)))
-        elif isinstance(value, Options | dataclasses.Field):
-            raise WorldError(f"{where} needs a type annotation to be a field.")
-        elif type(value) in (list, dict, set):
-            # Shared by all instances and outside every transaction, so it must not change.
-            node = Node(None, where, False, None, None)
-            setattr(cls, name, stored(value, node, Encoder(Catalog(grows=True), hash)))
-
-    def __setattr__(cls, name: str, value: Any) -> None:
-        _require_trust(f"alter the class {cls.__name__}")
-        super().__setattr__(name, value)
-        class_changed(cls)
-
-    def __delattr__(cls, name: str) -> None:
-        _require_trust(f"alter the class {cls.__name__}")
-        super().__delattr__(name)
-        class_changed(cls)
-
-
-@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(private,))
+@dataclass_transform(
+    kw_only_default=True, eq_default=False, field_specifiers=(private, dataclasses.field)
+)
 class Entity(EntityBase, metaclass=EntityType):
     """An object of the world. Its annotated attributes are fields, given as keyword arguments.
 
@@ -111,11 +31,11 @@ class Entity(EntityBase, metaclass=EntityType):
     an entity is an ordinary object.
     """
 
-    def __new__(cls, *args: Any, **fields: Any) -> Self:
+    def __new__(cls, /, *args: Any, **fields: Any) -> Self:
         txn = current.get()
         record = blank(cls)
+        require_trust(f"create a {cls.__name__}")
         if txn is not None:
-            _require_trust(f"create a {cls.__name__}")
             if txn.read_only:
                 raise Refused(
                     f"a {cls.__name__} cannot be created here: {txn.read_only} may only read."
@@ -124,7 +44,7 @@ class Entity(EntityBase, metaclass=EntityType):
             record.hash = record.number
         return record.entity  # type: ignore[return-value]
 
-    def __init__(self, *args: Any, **values: Any) -> None:
+    def __init__(self, /, *args: Any, **values: Any) -> None:
         kind = type(self).__name__
         fields = schema_of(type(self)).fields
         if args:
@@ -155,7 +75,7 @@ class Entity(EntityBase, metaclass=EntityType):
         elif isinstance(member, property):
             object.__setattr__(self, name, value)
         else:
-            _require_trust(f"set {type(self).__name__}.{name}")
+            require_trust(f"set {type(self).__name__}.{name}")
             raise AttributeError(
                 f"{no_such_field(type(self), name)} A field is declared in the class, with a type."
             )
@@ -174,7 +94,7 @@ class Entity(EntityBase, metaclass=EntityType):
         return f"{record.kind}({shown})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        _require_trust(f"copy a {type(self).__name__}")
+        require_trust(f"copy a {type(self).__name__}")
         state = {name: getattr(self, name) for name in record_of(self).values}
         return Entity.__new__, (type(self),), state
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, overload
 from townsim.errors import Refused, WorldError
 from townsim.state.access import check_read, check_write
 from townsim.state.containers import stored, unboxed
-from townsim.state.encoding import Untrackable
-from townsim.state.scalars import SCALAR_TYPES
-from townsim.state.schema import Declaration, resolve_hint
+from townsim.state.scalars import PRIMITIVE_TYPES, SCALAR_TYPES
+from townsim.state.schema import Declaration, resolve_hint, settle
 from townsim.state.storage import Box, EntityBase, Node, Record, record_of
 from townsim.state.transaction import Transaction
 
@@ -36,7 +35,13 @@ def private(*, default_factory: Callable[[], T]) -> T: ...
 def private() -> Any: ...
 def private(*, default: Any = Required, default_factory: Callable[[], Any] | None = None) -> Any:
     """Declare a field that only its owner, actions, laws and World hooks can read."""
+    if default is not Required and default_factory is not None:
+        raise WorldError("private() takes a default or a default_factory, not both.")
     return Options(default, default_factory, private=True)
+
+
+def _copier(default: Any) -> Callable[[], Any]:
+    return lambda: copy.deepcopy(default)
 
 
 class Field(Declaration):
@@ -48,9 +53,11 @@ class Field(Declaration):
     private: bool
 
     def __init__(self, owner: type, name: str, annotation: Any, options: Options) -> None:
-        self._set(
-            owner=owner, name=name, annotation=annotation, options=options, private=options.private
-        )
+        if options.default is not Required and type(options.default) not in SCALAR_TYPES:
+            # Cells can reach the options through the class, and must not reach the original.
+            options = Options(default_factory=_copier(options.default), private=options.private)
+        settle(self, owner=owner, name=name, annotation=annotation)
+        settle(self, options=options, private=options.private)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Field, (self.owner, self.name, self.hint, self.options)
@@ -69,9 +76,7 @@ class Field(Declaration):
 
     def default(self) -> Any:
         default, factory, _ = self.options
-        if factory is not None:
-            return factory()
-        return default if type(default) in SCALAR_TYPES else copy.deepcopy(default)
+        return default if factory is None else factory()
 
     def __get__(self, entity: EntityBase | None, owner: type | None = None) -> Any:
         if entity is None:
@@ -82,7 +87,10 @@ class Field(Declaration):
         try:
             value = record.values[self.name]
         except KeyError:
-            raise AttributeError(f"{record.kind}.{self.name} has not been set") from None
+            raise AttributeError(
+                f"{record.kind}.{self.name} has not been set. An __init__ of your own must call "
+                "super().__init__(**fields) first."
+            ) from None
         return unboxed(value) if type(value) is Box else value
 
     def __set__(self, entity: EntityBase, value: Any) -> None:
@@ -94,16 +102,10 @@ class Field(Declaration):
 
     def write(self, txn: Transaction, record: Record, value: Any) -> None:
         """Assign without asking for rights."""
-        if type(value) not in SCALAR_TYPES:
-            if record.values.get(self.name) is value:  # the second half of `self.items += [x]`
+        if type(value) not in PRIMITIVE_TYPES:
+            if txn.copies.stands_for(value, record.values.get(self.name)):
                 return
-            try:
-                node = Node(record, self.name, self.private, None, None)
-                value = stored(value, node, txn.store.encoder())
-            except Untrackable as error:
-                raise Untrackable(
-                    f"{record.kind}.{self.name} cannot hold this value: {error}."
-                ) from None
+            value = stored(value, Node(record, self.name, self.private, None, None))
         txn.assign(record, self.name, value)
 
     def __delete__(self, entity: EntityBase) -> NoReturn:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from townsim.state.storage import EntityBase
@@ -33,6 +33,8 @@ class Rights:
 
 WORLD = Rights("world", trusted=True)
 """The rights of actions, laws and World hooks."""
+HOST = Rights("host", trusted=True)
+"""The rights of the user's own program, outside any cell."""
 
 # Every frame of code that a session wrote, whoever calls it, has that session's own builtins.
 # The dict is kept beside the rights so that its id cannot be reused while it is listed.
@@ -63,7 +65,7 @@ def run_as(
 _RUN_AS = run_as.__code__
 
 
-def authority(txn: Transaction) -> Rights:
+def authority(txn: Transaction | None) -> Rights:
     """The rights of the innermost agent-written frame or `run_as`, whichever is nearer."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not _RUN_AS:
@@ -71,4 +73,9 @@ def authority(txn: Transaction) -> Rights:
         if author is not None:
             return author[0]
         frame = frame.f_back
-    return txn.rights
+    return HOST if txn is None else txn.rights
+
+
+def has_author(value: object) -> bool:
+    """Whether this is a function that always runs with the rights of a session that wrote it."""
+    return type(value) is FunctionType and id(getattr(value, "__builtins__", None)) in _authors

@@ -21,21 +21,42 @@ class Codec(NamedTuple):
     read: Callable[[Encoded], Any]
 
 
+def has_known_zone(moment: dt.datetime | dt.time) -> bool:
+    zone = moment.tzinfo
+    return zone is None or type(zone) is dt.timezone or (type(zone) is ZoneInfo and bool(zone.key))
+
+
 def _write_moment(moment: dt.datetime | dt.time) -> Encoded:
-    zone = moment.tzinfo.key if isinstance(moment.tzinfo, ZoneInfo) else None
-    if zone is None and not moment.fold:
+    """ISO text, or that with what it leaves out: a zone's key, the fold, an offset's name."""
+    zone = moment.tzinfo
+    key = zone.key if isinstance(zone, ZoneInfo) else None
+    named = isinstance(zone, dt.timezone) and str(zone) != str(dt.timezone(zone.utcoffset(None)))
+    if not (key or moment.fold or named):
         return moment.isoformat()
-    return [moment.isoformat(), zone, moment.fold]
+    return [moment.isoformat(), key, moment.fold, valid_text(str(zone)) if named else None]
 
 
 def _moment_reader(kind: type[dt.datetime] | type[dt.time]) -> Callable[[Encoded], Any]:
     def read(data: Encoded) -> Any:
         if isinstance(data, str):
             return kind.fromisoformat(data)
-        moment = kind.fromisoformat(data[0])
-        return moment.replace(tzinfo=ZoneInfo(data[1]) if data[1] else moment.tzinfo, fold=data[2])
+        text, key, fold, name = data
+        moment = kind.fromisoformat(text)
+        zone = ZoneInfo(key) if key else moment.tzinfo
+        if name is not None:
+            zone = dt.timezone(moment.utcoffset() or dt.timedelta(), name)
+        return moment.replace(tzinfo=zone, fold=fold)
 
     return read
+
+
+def _write_whole(*numbers: int) -> Encoded:
+    """Hexadecimal beyond 64 bits, where JSON readers differ and decimal text has a limit."""
+    return [number if -(2**63) <= number < 2**63 else hex(number) for number in numbers]
+
+
+def _whole_reader(kind: Callable[..., Any]) -> Callable[[Encoded], Any]:
+    return lambda numbers: kind(*(int(n, 16) if type(n) is str else n for n in numbers))
 
 
 def to_base64(data: bytes) -> str:
@@ -53,9 +74,11 @@ CODECS: dict[type, Codec] = {
     ),
     bytes: Codec("$bytes", to_base64, base64.b64decode),
     complex: Codec("$complex", repr, complex),
-    range: Codec("$range", lambda r: [r.start, r.stop, r.step], lambda ends: range(*ends)),
+    range: Codec("$range", lambda r: _write_whole(r.start, r.stop, r.step), _whole_reader(range)),
     Decimal: Codec("$decimal", str, Decimal),
-    Fraction: Codec("$fraction", str, Fraction),
+    Fraction: Codec(
+        "$fraction", lambda f: _write_whole(*f.as_integer_ratio()), _whole_reader(Fraction)
+    ),
     UUID: Codec("$uuid", str, UUID),
     PosixPath: Codec("$path", str, PosixPath),
     PurePosixPath: Codec("$purepath", str, PurePosixPath),
@@ -70,6 +93,8 @@ CODECS: dict[type, Codec] = {
 }
 READERS = {codec.tag: codec.read for codec in CODECS.values()}
 SCALAR_TYPES = frozenset({type(None), bool, *CODECS})
+PRIMITIVE_TYPES = frozenset({type(None), bool, int, float, str})
+"""The scalars that can be kept without a closer look."""
 
 
 def is_numpy_number(value: object) -> bool:

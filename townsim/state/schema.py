@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import sys
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
-from weakref import WeakValueDictionary
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from townsim.errors import Refused, WorldError
 
 if TYPE_CHECKING:
     from townsim.state.actions import Action, Law
     from townsim.state.fields import Field
+
+T = TypeVar("T")
 
 
 class Declaration:
@@ -28,9 +30,28 @@ class Declaration:
     def __delattr__(self, name: str) -> NoReturn:
         self.__setattr__(name, None)
 
-    def _set(self, **values: Any) -> None:
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
+    @property
+    def __dict__(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return MappingProxyType({})
+
+
+def settle(declaration: Declaration, **values: Any) -> None:
+    for name, value in values.items():
+        object.__setattr__(declaration, name, value)
+
+
+class Once(Generic[T]):
+    """`cached_property` for a declaration, which hides the `__dict__` that that one needs."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute = compute
+
+    def __get__(self, declaration: Declaration | None, owner: type | None = None) -> T:
+        if declaration is None:
+            raise AttributeError(self.compute.__name__)
+        value = self.compute(declaration)
+        settle(declaration, **{self.compute.__name__: value})
+        return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +65,17 @@ class Schema:
 
 _schemas: dict[type, Schema] = {}
 _classes: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
+_neighbours: WeakKeyDictionary[type, WeakValueDictionary[str, type]] = WeakKeyDictionary()
+
+
+def defined_among(cls: type, variables: Mapping[str, Any]) -> None:
+    """Remember the classes of the function call that defines this one, for its annotations."""
+    near = {name: value for name, value in variables.items() if issubclass(type(value), type)}
+    _neighbours[cls] = WeakValueDictionary(near)
+    prefix = cls.__qualname__.rpartition(".")[0]
+    for other in near.values():
+        if other in _neighbours and other.__qualname__.rpartition(".")[0] == prefix:
+            _neighbours[other].setdefault(cls.__name__, cls)
 
 
 def class_changed(cls: type) -> None:
@@ -96,6 +128,7 @@ def resolve_hint(hint: Any, owner: type, where: str, scope: dict[str, Any] | Non
         and path.rpartition(".")[0] == prefix
         and (prefix or cls.__name__ not in scope)
     )
+    names.update(_neighbours.get(owner, {}))
     names[owner.__name__] = owner
 
     def holder() -> None: ...

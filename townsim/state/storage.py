@@ -71,7 +71,7 @@ class Node:
     A node without a record is a class constant.
     """
 
-    __slots__ = ("boxed", "data", "field", "key", "parent", "private", "record")
+    __slots__ = ("boxed", "data", "depth", "field", "key", "parent", "private", "rebuilt", "record")
 
     def __init__(
         self, record: Record | None, field: str, private: bool, parent: Node | None, key: Any
@@ -81,7 +81,10 @@ class Node:
         self.private = private
         self.parent = parent
         self.key = key
+        self.depth: int = 0 if parent is None else parent.depth + 1
         self.data: Any = None
+        self.rebuilt = 0
+        """How often a rollback has rearranged a dict's data."""
         self.boxed = False
         """Whether any direct child is, or has been, a Box."""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from townsim.errors import Refused
 from townsim.state.catalog import Catalog
 from townsim.state.decoding import Decoder
-from townsim.state.encoding import Encoder, Untrackable, entities_in, to_json
+from townsim.state.encoding import Encoder, Untrackable, entities_in, same, to_json
 from townsim.state.schema import schema_of
 from townsim.state.storage import Encoded, EntityBase, Record, record_of
 
@@ -64,6 +64,26 @@ class Store:
 
     def decode(self, encoded: Encoded, *, for_fields: bool = False) -> Any:
         return Decoder(self.catalog.resolve, self.entity, for_fields=for_fields).decode(encoded)
+
+    def box(self, value: Any) -> Encoded:
+        return self.settled(self.encoder().box(value), type(value))
+
+    def settled(self, data: Encoded, kind: type) -> Encoded:
+        """A box's data as it encodes once restored, which also proves that it can be.
+
+        Some objects share their parts differently after being rebuilt. Kept as first encoded,
+        they would change the state hash when a checkpoint is loaded.
+        """
+        for _ in range(3):
+            try:
+                again = self.encoder().box(self.decode(data))
+            except Exception as error:
+                reason = f"{type(error).__name__}: {error}"
+                raise Untrackable(f"a {kind.__name__} cannot be restored ({reason})") from None
+            if same(again, data):
+                return data
+            data = again
+        raise Untrackable(f"this {kind.__name__} is different each time that it is restored")
 
     def fields_of(self, record: Record) -> dict[str, Encoded]:
         encode = self.encoder().encode

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from townsim.errors import LawBroken
 from townsim.state.changes import NO_CHANGES, ChangeSet, Edit, FieldChange, FieldRead
+from townsim.state.copies import Copies
 from townsim.state.encoding import entities_in, same
-from townsim.state.rights import WORLD, Rights, authority, run_as
+from townsim.state.rights import WORLD, Rights, run_as
 from townsim.state.schema import schema_of
 from townsim.state.storage import Box, Encoded, EntityBase, Node, Record, Stamp, Tracked, node_of
 from townsim.state.store import Store
@@ -27,17 +28,6 @@ class _Edits(list[Edit]):
     """Stands in `touched` where a field's old value would be too large to copy."""
 
 
-class _Copy:
-    """A boxed object as some code holds it."""
-
-    __slots__ = ("box", "source", "value")
-
-    def __init__(self, box: Box, value: Any) -> None:
-        self.box = box
-        self.source = box.node.data
-        self.value = value
-
-
 class Transaction:
     """A cell can be interrupted at any instruction. So each write logs its undo step first, and
     each undo step is right whether or not the write then happened.
@@ -52,8 +42,8 @@ class Transaction:
         self.recording = True
         self.read_only = ""
         """What is running, if it may not write."""
-        self.secrets: dict[tuple[Record, str], Any] | None = None
-        """The private fields that the running action has read."""
+        self.secrets: dict[tuple[Record, int], Any] | None = None
+        """The private values that the running action has read, by their owner and id."""
         self.moves: MoveLog | None = None
         self.notes: list[str] = []
         self.undo: list[tuple[Any, ...]] = []
@@ -61,7 +51,7 @@ class Transaction:
         self.reads: dict[tuple[Record, str], Stamp] = {}
         self.created: list[Record] = []
         self.orders_saved: set[Node] = set()
-        self._copies: dict[tuple[int, str], _Copy] = {}
+        self.copies = Copies(self)
 
     def create(self, record: Record, number: int | None = None) -> None:
         self.undo.append((self._uncreate, record, self.store.next_number, len(self.created)))
@@ -115,42 +105,6 @@ class Transaction:
             self.undo.append((edits.__delitem__, slice(len(edits), None)))
             edits.append(Edit(op, encode(path), encode(key), encode(value)))
 
-    def open(self, box: Box) -> Any:
-        """The running code's copy of a boxed object. It is the same one until the box changes."""
-        mode = "look" if self.read_only else "write" if authority(self).trusted else "guest"
-        copy = self._copies.get((id(box), mode))
-        if copy is None or copy.source is not box.node.data:
-            copy = self._copies[id(box), mode] = _Copy(box, self.store.decode(box.node.data))
-        return copy.value
-
-    def flush(self, *, forget: bool = False) -> None:
-        """Write back the boxed objects that trusted code has changed."""
-        if not self._copies:
-            return
-        encoder = self.store.encoder()
-        for (_, mode), copy in list(self._copies.items()):
-            node = copy.box.node
-            if mode == "look" or copy.source is not node.data:
-                continue
-            data = encoder.box(copy.value)
-            # Some objects encode differently once they have been rebuilt.
-            if same(data, node.data) or same(data, encoder.box(self.store.decode(node.data))):
-                continue
-            if mode == "write":
-                replacement = Box(node.child(None))
-                replacement.node.data = data
-                self.edit(node, "set", None, replacement)
-                self.undo.append((setattr, node, "data", node.data))
-                node.data = copy.source = data
-            else:
-                assert node.record is not None
-                self.notes.append(
-                    f"You changed only your own copy of {node.record.kind}.{node.field}. "
-                    "The world changes through actions."
-                )
-        if forget:
-            self._copies.clear()
-
     def savepoint(self) -> int:
         self.orders_saved.clear()
         return len(self.undo)
@@ -161,7 +115,6 @@ class Transaction:
             step = undo[-1]
             step[0](*step[1:])
             undo.pop()
-        self._copies.clear()
         self.orders_saved.clear()
 
     @contextmanager
@@ -176,7 +129,11 @@ class Transaction:
 
     def prepare(self) -> list[FieldChange]:
         """Work out the changes and check the laws. This runs the world's code, and may fail."""
-        self.flush(forget=True)
+        self.copies.flush()
+        self.notes.extend(
+            f"You changed only your own copy of {field}. The world changes through actions."
+            for field in self.copies.changed_in_vain()
+        )
         changes = []
         changed = dict.fromkeys(self.created)
         encode = self.store.encoder().encode

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from townsim.errors import Refused
 from townsim.state.entity import Entity, brief
@@ -40,7 +40,7 @@ class World(Entity):
     simultaneous: bool = False
     """While true, no one sees this tick's moves before all have chosen."""
 
-    def __new__(cls, *args: Any, **fields: Any) -> Any:
+    def __new__(cls, /, *args: Any, **fields: Any) -> Self:
         world = super().__new__(cls)
         store = record_of(world).store
         if store is not None and store.world is None:

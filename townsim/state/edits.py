@@ -1,0 +1,147 @@
+"""The few reads and writes that all container methods are made of. Each write logs its undoing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from townsim.errors import Refused
+from townsim.state.access import check_read, check_write
+from townsim.state.encoding import same
+from townsim.state.storage import Box, Node, Tracked, node_of
+
+if TYPE_CHECKING:
+    from townsim.state.transaction import Transaction
+
+MISSING: Any = object()
+
+
+def reading(container: Tracked) -> Node:
+    node = node_of(container)
+    if node.record is not None and node.record.store is not None:
+        check_read(node.record, node.field, node.private)
+    return node
+
+
+def writing(container: Tracked) -> tuple[Node, Transaction]:
+    node = node_of(container)
+    if node.record is None:
+        raise Refused(
+            f"{node.field} is a constant of its class. To make it a field, annotate it with a type."
+        )
+    txn = check_write(node.record, node.field)
+    # The rest of the container is still another's write, so an edit counts as reading it.
+    return reading(container), txn
+
+
+def walk(node: Node, part: Callable[[Any], Iterable[Any]] = iter) -> Iterator[Any]:
+    """Go through a dict. Undoing a failed action rebuilds it, and the loop must keep its place."""
+    done = 0
+    while True:
+        rebuilt = node.rebuilt
+        for item in islice(part(node.data), done, None):
+            yield item
+            done += 1
+            if node.rebuilt != rebuilt:
+                break
+        else:
+            return
+
+
+def _unchanged(txn: Transaction, old: Any, new: Any) -> bool:
+    """By value: whether two equal strings are one object differs between runs."""
+    kind = type(old)
+    if old is new or kind is not type(new) or kind is Box or issubclass(kind, Tracked):
+        return old is new
+    if kind is str or kind is int:
+        return bool(old == new)
+    encode = txn.store.encoder().encode
+    return same(encode(old), encode(new))
+
+
+def splice(node: Node, txn: Transaction, start: int, stop: int, items: list[Any]) -> None:
+    data = node.data
+    first, last = 0, len(items)
+    while start < stop and first < last and _unchanged(txn, data[start], items[first]):
+        start, first = start + 1, first + 1
+    while start < stop and first < last and _unchanged(txn, data[stop - 1], items[last - 1]):
+        stop, last = stop - 1, last - 1
+    if start < stop or first < last:
+        items = items[first:last]
+        txn.edit(node, "splice", [start, stop], items)
+        txn.undo.append((_unsplice, data, start, len(data) - stop, data[start:stop]))
+        data[start:stop] = items
+
+
+def _unsplice(data: list[Any], start: int, tail: int, removed: list[Any]) -> None:
+    data[start : len(data) - tail] = removed
+
+
+class _Probe:
+    """Looks like a key to a dict, and so learns which of the dict's own keys equals it."""
+
+    __array_ufunc__ = None  # or a numpy key would be converted before it is compared
+
+    def __init__(self, key: Any) -> None:
+        self.key = key
+        self.found = MISSING
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        if other is self.key or other == self.key:
+            self.found = other
+        return self.found is other
+
+
+def own_key(data: dict[Any, Any], key: Any) -> Any:
+    """The key as the dict has it. 1, 1.0 and an IntEnum are one key, with three encodings."""
+    probe = _Probe(key)
+    if probe in data and probe.found is not MISSING:
+        return probe.found
+    return next(own for own in data if own is key or (hash(own) == hash(key) and own == key))
+
+
+def put(node: Node, txn: Transaction, key: Any, value: Any) -> None:
+    """`key` is new, or the dict's own."""
+    data = node.data
+    old = data.get(key, MISSING)
+    if not _unchanged(txn, old, value):
+        txn.edit(node, "put", key, value)
+        txn.undo.append((_unput, node, key) if old is MISSING else (data.__setitem__, key, old))
+        data[key] = value
+
+
+def _unput(node: Node, key: Any) -> None:
+    node.rebuilt += 1
+    node.data.pop(key, None)
+
+
+def drop(node: Node, txn: Transaction, key: Any) -> None:
+    if key not in node.data:
+        raise KeyError(key)
+    _save_order(node, txn)
+    txn.edit(node, "drop", own_key(node.data, key), None)
+    del node.data[key]
+
+
+def drop_all(node: Node, txn: Transaction, empty: dict[Any, Any] | set[Any]) -> None:
+    if node.data:
+        _save_order(node, txn)
+        txn.edit(node, "set", None, empty)
+        node.data.clear()
+
+
+def _save_order(node: Node, txn: Transaction) -> None:
+    """A dict cannot put a key back in its place, so the first removal saves the whole of it."""
+    if node not in txn.orders_saved:
+        txn.undo.append((_refill, node, node.data.copy()))
+        txn.orders_saved.add(node)
+
+
+def _refill(node: Node, content: dict[Any, Any]) -> None:
+    node.rebuilt += 1
+    node.data.clear()
+    node.data.update(content)
