@@ -81,11 +81,11 @@ class Board:
         side = width * 2 // 5
         main = width - side - 2
         if has_map(self._now.scene):
-            tall = height * 3 // 5
+            tall = height // 2
             right = self._trends(side, tall // 2)
             right += self._news(side, tall - len(right))
             left = titled("Map", self._street_map(main, tall - 1, walked), main, tall)
-            talk = self._speech(width, (height - tall) * 2 // 5)
+            talk = self._speech(width, (height - tall) * 4 // 9)
             top = beside(left, main + 2, right) + talk
         else:
             top = self._trends(width, height // 3)

@@ -11,10 +11,9 @@ def is_intervention(cell: CellResult) -> bool:
 
 
 def highlights(cells: Sequence[CellResult], room: int) -> list[CellResult]:
-    """Interventions, then some failures, then the others with as little repetition as possible."""
+    """Interventions, some failures, then the others, with those that begin alike last."""
     failed = [cell for cell in cells if not cell.ok]
     ordinary = [cell for cell in cells if cell.ok and not is_intervention(cell)]
-    ordinary.sort(key=lambda cell: -min(cell.code.count("\n"), 1))
     first_of_kind = {cell.code.partition("(")[0]: cell for cell in reversed(ordinary)}
     ranked = [
         *filter(is_intervention, cells),
@@ -36,10 +35,20 @@ def effect_of(cell: CellResult) -> str:
     if cell.error is not None:
         return cell.error
     changes = sorted(cell.changes, key=_dullness)
-    parts = [str(change).removeprefix(f"{cell.author}.") for change in changes]
+    parts = [_brief(change).removeprefix(f"{cell.author}.") for change in changes]
     if cell.output.strip():
         parts.append(f"printed {cell.output.strip()}")
     return ", ".join(parts) or "no visible change"
+
+
+def _brief(change: Change) -> str:
+    if _is_short(change.old) and _is_short(change.new):
+        return f"{change.entity}.{change.field} {change.old}→{change.new}"
+    return str(change)
+
+
+def _is_short(value: object) -> bool:
+    return 0 < len(value) < 30 if isinstance(value, str) else isinstance(value, int | float)
 
 
 def _dullness(change: Change) -> int:

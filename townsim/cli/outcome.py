@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from townsim.agents.model import Usage
@@ -38,7 +38,7 @@ class Outcome:
     story: Story
     models: Models
     summary: Summary = NOT_STARTED
-    roster: Roster = Roster()
+    roster: Roster = field(default_factory=Roster)
     reason: str | None = None
     """Why it stopped early."""
     try_with_model: str = ""

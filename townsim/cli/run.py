@@ -44,7 +44,7 @@ class RunFlags:
         for tick, _ in self.interventions:
             if not 1 <= tick <= self.ticks:
                 raise UsageError(
-                    f"--at {tick} would never happen: ticks start at 1, and --ticks is {self.ticks}."
+                    f"--at {tick} is outside the run, which has ticks 1 to {self.ticks} (--ticks)."
                 )
         world = find_world(self.world)
         models = Models(self.models)

@@ -57,7 +57,7 @@ def has_map(scene: Scene | None) -> bool:
 
 
 class StreetMap:
-    """One scene at one size. `before` is where the people were, so that they can be seen to walk."""
+    """One scene at one size. `before` is where people were, so they can be seen to walk."""
 
     def __init__(self, scene: Scene, before: Mapping[str, str], width: int, height: int) -> None:
         self._scene, self._width, self._height = scene, width, height

@@ -69,4 +69,4 @@ def number(value: float) -> str:
 
 
 def metrics_line(metrics: Mapping[str, float]) -> str:
-    return " · ".join(f"{name} {number(value)}" for name, value in metrics.items())
+    return " · ".join(f"{name}={number(value)}" for name, value in metrics.items())
