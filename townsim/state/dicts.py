@@ -57,6 +57,9 @@ class _Items(_View, abc.ItemsView[Any, Any]):
     __slots__ = ()
     _name = "dict_items"
 
+    def __contains__(self, item: object) -> bool:
+        return isinstance(item, tuple) and len(item) == 2 and super().__contains__(item)
+
     def __iter__(self) -> Iterator[Any]:
         return ((key, unboxed(item)) for key, item in walk(reading(self._mapping), dict.items))
 
@@ -100,11 +103,10 @@ class TrackedDict(Container, abc.MutableMapping[Any, Any]):
     __ror__ = as_plain(operator.or_, swap=True)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        node, txn = writing(self)
-        old = node.data.get(key, MISSING)
-        if not txn.copies.stands_for(value, old):
-            key = stored_key(node, key) if old is MISSING else own_key(node.data, key)
-            put(node, txn, key, stored_in(node, key, value))
+        _put_all(self, [(key, value)])
+
+    def update(self, /, *others: Any, **named: Any) -> None:
+        _put_all(self, dict(*others, **named).items())
 
     def __delitem__(self, key: Any) -> None:
         drop(*writing(self), key)
@@ -126,3 +128,16 @@ class TrackedDict(Container, abc.MutableMapping[Any, Any]):
     def __ior__(self, other: Any) -> Any:
         self.update(other)
         return self
+
+
+def _put_all(container: TrackedDict, pairs: Iterable[tuple[Any, Any]]) -> None:
+    """All are copied before any is put, since a value may hold this very dict."""
+    node, txn = writing(container)
+    kept = []
+    for key, value in pairs:
+        old = node.data.get(key, MISSING)
+        if not txn.copies.stands_for(value, old):
+            key = stored_key(node, key) if old is MISSING else own_key(node.data, key)
+            kept.append((key, stored_in(node, key, value)))
+    for key, value in kept:
+        put(node, txn, key, value)

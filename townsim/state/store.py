@@ -10,8 +10,11 @@ from townsim.errors import Refused
 from townsim.state.catalog import Catalog
 from townsim.state.decoding import Decoder
 from townsim.state.encoding import Encoder, Untrackable, entities_in, same, to_json
+from townsim.state.rights import Rights, current, run_as
 from townsim.state.schema import schema_of
 from townsim.state.storage import Encoded, EntityBase, Record, record_of
+
+_NOBODY = Rights("nobody")
 
 
 class Summary(NamedTuple):
@@ -63,7 +66,13 @@ class Store:
         return Encoder(self.catalog, self.number_of)
 
     def decode(self, encoded: Encoded, *, for_fields: bool = False) -> Any:
-        return Decoder(self.catalog.resolve, self.entity, for_fields=for_fields).decode(encoded)
+        decode = Decoder(self.catalog.resolve, self.entity, for_fields=for_fields).decode
+        txn = current.get()
+        if txn is None:
+            return decode(encoded)
+        # An object says itself how it is rebuilt, and it may have come from a session.
+        with txn.looking("an object that is being restored"):
+            return run_as(txn, _NOBODY, decode, encoded)
 
     def box(self, value: Any) -> Encoded:
         return self.settled(self.encoder().box(value), type(value))
