@@ -10,14 +10,16 @@ from townsim.agents.blocking import block_on
 from townsim.agents.events import Answer, CellRan, Event, Replied, Stopped, StopReason, TextArrived
 from townsim.agents.mind import Interface, Mind, Move, check_interface, check_model, complete
 from townsim.agents.model import Model, Reply, Request, Usage
+from townsim.agents.recording import load_mind, name_of, request_digest, save_mind, to_stored
 from townsim.errors import ModelError, UsageError
 from townsim.kernel import protocol as p
 from townsim.kernel.describe import value_classes
 from townsim.kernel.offers import json_schema
+from townsim.runs.lasting import Runtime
 from townsim.runtime.link import check_type, value_of
 from townsim.runtime.ref import Address
 from townsim.runtime.results import CellResult
-from townsim.runtime.runtime import Runtime
+from townsim.runtime.roster import Lease
 from townsim.state.arguments import TypeCheck, type_text
 
 T = TypeVar("T")
@@ -59,6 +61,45 @@ class Agent:
         """What all its tasks have cost."""
         self._mind = Mind(name, interface, instructions)
         self._busy = False
+        self._resets = self._lease.resets
+        self._calls = 0
+        if (stored := runtime._conversations) is not None:
+            load_mind(stored, self._mind, runtime._link.engine.journal.last_number)
+            self._calls = stored.count_calls(name)
+
+    @property
+    def _lease(self) -> Lease:
+        assert self.session._lease is not None
+        return self.session._lease
+
+    def _recall(self) -> Mind:
+        """The conversation, which ends when its session is reset."""
+        self.session._use()
+        if self._resets != self._lease.resets:
+            self._resets = self._lease.resets
+            self._mind = Mind(self.name, self._mind.interface, self._mind.instructions)
+        return self._mind
+
+    def _record(self, request: Request, reply: Reply) -> None:
+        if (stored := self.runtime._conversations) is not None:
+            self._calls += 1
+            stored.record_call(
+                (0, self.name, self._calls),
+                name_of(self.model),
+                request_digest(self.model, request),
+                request.messages,
+                request.schema,
+                to_stored(reply),
+            )
+
+    def _save(self) -> None:
+        link = self.runtime._link
+        current = (
+            link.roster.leases.get(self.name) is self._lease and self._resets == self._lease.resets
+        )
+        if (stored := self.runtime._conversations) is not None and current and not link.closed:
+            save_mind(stored, self._mind, link.engine.journal.last_number)
+            stored.file.commit()
 
     def run(self, task: str, *, returns: Any = None, max_steps: int | None = None) -> Answer:
         """Do a task. With `returns`, it must end in `finish(value)` with a value of that type."""
@@ -107,7 +148,7 @@ class _Task:
         self.max_steps = agent.max_steps if max_steps is None else max_steps
         check_count("max_steps", self.max_steps)
         self.agent = agent
-        self.mind = agent._mind
+        self.mind = agent._recall()
         self.link = agent.session._link
         self.returns = returns
         self.threaded = threaded
@@ -141,6 +182,7 @@ class _Task:
             reason, value, text = await self._steps()
         finally:
             self.agent._busy = False
+            self.agent._save()
             # A task that the model never heard must not be done along with the next.
             self.mind.unheard = tuple(news for news in self.mind.unheard if news != self.text)
         answer = Answer(
@@ -173,6 +215,8 @@ class _Task:
         return "max_steps", None, f"{self.agent.name} did not finish in {self.max_steps} steps."
 
     async def _decide(self) -> Move:
+        self.agent.session._use()
+        self.agent._save()
         query = p.Describe(self.agent.name, self.mind.interface)
         briefing = value_of(await self._blocking(self.link.engine.ask, query), p.Briefing)
         move = await self.mind.decide(self._call, briefing, self.schema)
@@ -191,6 +235,7 @@ class _Task:
         reply = await complete(self.agent.model, request)
         self.usage += reply.usage
         self.agent.usage += reply.usage
+        self.agent._record(request, reply)
         return reply
 
     async def _run(self, move: Move) -> tuple[bool, Any]:

@@ -20,6 +20,7 @@ from townsim.agents.faults import Fault, Kind
 from townsim.agents.model import Reply, Request, estimate_usage
 from townsim.agents.network import Network
 from townsim.errors import ContextOverflow, ModelError, ModelUnavailable, UsageError
+from townsim.kernel.modules import API_KEYS
 
 if TYPE_CHECKING:
     import openai
@@ -75,6 +76,7 @@ class OpenAIModel:
             extra_body or {}, temperature=temperature, max_tokens=max_tokens, seed=seed, stop=stop
         )
         self._key, self._address = _credentials(name, base_url, api_key)
+        API_KEYS.add(self._key or "")
         self.base_url = self._address.url
         self._timeout, self._retries, self._concurrency = timeout, retries, concurrency
         self._endpoint = Endpoint.at(self.base_url)

@@ -2,10 +2,11 @@
 
 import difflib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from townsim.agents.mind import check_model
 from townsim.agents.model import Model
+from townsim.agents.recording import RecordedModel, spec_of
 from townsim.errors import UsageError
 from townsim.kernel.protocol import Player
 from townsim.state.schema import known_classes
@@ -19,34 +20,58 @@ class Casting:
 
     def __init__(self, choice: ModelChoice) -> None:
         self._function: Callable[[Any], Model | None] | None = None
-        self._models: dict[str, Model | None] = {}
+        self.models: dict[str, Model | None] = {}
         if isinstance(choice, Mapping):
-            self._models = {_key(key): model for key, model in choice.items()}
+            self.models = {_key(key): model for key, model in choice.items()}
         elif callable(choice) and not hasattr(choice, "complete"):
             self._function = choice
         else:
-            self._models = {Character.__name__: choice}  # type: ignore[dict-item]
-        for model in self._models.values():
+            self.models = {Character.__name__: choice}  # type: ignore[dict-item]
+        for model in self.models.values():
             if model is not None:
                 check_model(model)
 
-    def check(self, players: list[Player]) -> None:
+    @classmethod
+    def recorded(cls, settings: Mapping[str, Any]) -> Self:
+        built: dict[str, Model] = {}
+        casting = cls(
+            {
+                key: spec and built.setdefault(repr(spec), RecordedModel(spec))
+                for key, spec in settings["models"].items()
+            }
+        )
+        casting._function = _lost_function if settings["models_by_function"] else None
+        return casting
+
+    def record(self) -> dict[str, Any]:
+        models = {key: spec_of(model) for key, model in self.models.items()}
+        return {"models": models, "models_by_function": self._function is not None}
+
+    def check(self, players: list[Player], also: Mapping[str, object]) -> None:
         """A misspelt key would quietly leave a character rule-based."""
         known = {name for player in players for name in (player.name, *player.kinds)}
-        known.update(cls.__name__ for cls in known_classes() if issubclass(cls, Character))
-        for key in self._models.keys() - known:
+        known.update(also, (cls.__name__ for cls in known_classes() if issubclass(cls, Character)))
+        for key in self.models.keys() - known:
             near = difflib.get_close_matches(key, sorted(known), n=1)
             hint = f" Did you mean {near[0]}?" if near else ""
             raise UsageError(f"a model is given for {key}, which is no character or kind.{hint}")
 
     def model_for(self, player: Player, character: Callable[[], Any]) -> Model | None:
         if self._function is None:
-            keys = (key for key in (player.name, *player.kinds) if key in self._models)
-            return self._models.get(next(keys, ""))
-        model = self._function(character())
-        if model is not None:
-            check_model(model)
-        return model
+            keys = (key for key in (player.name, *player.kinds) if key in self.models)
+            return self.models.get(next(keys, ""))
+        if player.session not in self.models:
+            model = self._function(character())
+            if model is not None:
+                check_model(model)
+            self.models[player.session] = model
+        return self.models[player.session]
+
+
+def _lost_function(character: Any) -> None:
+    raise UsageError(
+        f"a function chose this run's models, and {character.name} is new. Give the model again."
+    )
 
 
 def _key(key: object) -> str:

@@ -53,6 +53,11 @@ def hook_value(logged: Logged, kind: type[T]) -> T:
     return value
 
 
+def intervention_failed(what: str, error: str) -> UsageError:
+    cause = " ".join(error.partition(" The world is unchanged")[0].split())
+    return UsageError(f"{what} failed. {cause}")
+
+
 def opening_words(tick: int, briefing: p.Briefing) -> str:
     return f"Tick {tick}. It is your turn.\n{briefing.observation}".rstrip()
 
@@ -65,18 +70,21 @@ class Lockstep:
         self.seed = seed
         self.max_steps = max_steps
         self.sealed = False
+        self.minds: list[Mind] = []
+        """The conversations that have moved on."""
         self.cells: list[CellResult] = []
         self.problems: list[tuple[str, str]] = []
         self.output: list[str] = []
 
     def play(
-        self, interventions: Sequence[str], seat: Callable[[p.Players], dict[str, Seat]]
-    ) -> tuple[TickReport, p.Measures]:
+        self, interventions: Sequence[str], seat: Callable[[list[p.Player]], dict[str, Seat]]
+    ) -> tuple[TickReport, Logged]:
+        """The report, and the survey that ended the tick."""
         self._hook(p.BeginTick(), type(None))
         for code in interventions:
             self._intervene(code)
         players = self._hook(p.Cast(), p.Players)
-        seats = seat(players)
+        seats = seat(players.everyone)
         self.sealed = players.simultaneous
         # Each name has its own draw, so one character more or less does not reorder the others.
         order = sorted(players.acting, key=lambda name: digest(self.seed, self.tick, name, "order"))
@@ -87,7 +95,10 @@ class Lockstep:
             turns = self._step(turns)
         self._reveal(everyone)
         self._hook(p.Step(), type(None))
-        measures = self._hook(p.Survey(), p.Measures)
+        [survey] = self.tape.submit([p.Survey()])
+        self.output.append(survey.outcome.output)
+        measures = hook_value(survey, p.Measures)
+        self.minds = [turn.seat.mind for turn in everyone if turn.seat.model is not None]
         report = TickReport(
             tick=self.tick,
             state_hash=measures.state_hash,
@@ -98,7 +109,7 @@ class Lockstep:
             problems=self.problems,
             output="".join(self.output),
         )
-        return report, measures
+        return report, survey
 
     def _hook(self, entry: p.AnyEntry, kind: type[T]) -> T:
         [logged] = self.tape.submit([entry])
@@ -116,8 +127,7 @@ class Lockstep:
         already_told = self.tape.has_next(cell)
         error = self._result(self.tape.submit([cell])[0]).error
         if error is not None and not already_told:
-            cause = " ".join(error.partition(" The world is unchanged")[0].split())
-            raise UsageError(f"the intervention at tick {self.tick} failed. {cause}")
+            raise intervention_failed(f"the intervention at tick {self.tick}", error)
 
     def _observe(self, seats: list[Seat]) -> list[_Turn]:
         turns = []

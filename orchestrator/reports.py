@@ -34,6 +34,9 @@ class Summary:
     problems: int
     """Steps that gave no cell, so that an unusable reply does not pass for a choice to wait."""
     usage: Usage
+    """The requests that this `Simulation` object has made."""
+    reused_replies: int
+    """The replies that it took from its parent instead."""
     state_hash: str
     metrics: dict[str, float]
     done: bool

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from townsim.errors import UsageError
+from townsim.kernel.compiling import compile_cell
 from townsim.state.arguments import TypeCheck
 from townsim.state.entity import no_such_field
 from townsim.state.fields import Field
+from townsim.state.scalars import valid_text
 from townsim.state.schema import schema_of
 from townsim.state.world import World
 
@@ -47,3 +49,14 @@ def checked_settings(world: type[World], settings: Mapping[str, Any]) -> dict[st
         if field.required and name not in checked:
             raise UsageError(f"{world.__name__}.{name} has no default, so it needs a setting.")
     return checked
+
+
+def checked_code(code: str, purpose: str) -> str:
+    if not isinstance(code, str):
+        raise UsageError(f"the code {purpose} must be text, not {type(code).__name__}.")
+    try:
+        compile_cell(valid_text(code))
+    except (SyntaxError, ValueError) as error:
+        cause = getattr(error, "msg", error)
+        raise UsageError(f"the code {purpose} is not valid Python: {cause}.") from None
+    return valid_text(code)

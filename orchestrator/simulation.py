@@ -1,36 +1,53 @@
 """`Simulation`: a world, an agent for each character, and the ticks that move them."""
 
-import copy
-import difflib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Self
 
 from townsim.agents.agent import check_count
-from townsim.agents.mind import Interface, Mind, check_interface, complete
+from townsim.agents.budget import Budget, Meter
+from townsim.agents.ledger import Ledger
+from townsim.agents.mind import Interface, check_interface
 from townsim.agents.model import Reply, Request, Usage
-from townsim.errors import ModelError, ModelUnavailable, UsageError, WorldError
+from townsim.errors import UsageError
 from townsim.kernel import protocol as p
-from townsim.kernel.compiling import compile_cell
 from townsim.kernel.limits import Limits
 from townsim.orchestrator.casting import Casting, ModelChoice
-from townsim.orchestrator.lockstep import Lockstep, Seat, hook_value, opening_words
+from townsim.orchestrator.lockstep import Lockstep, Seat, hook_value, intervention_failed
+from townsim.orchestrator.logbook import Logbook, plain_settings
+from townsim.orchestrator.replay import Replay, replay
 from townsim.orchestrator.reports import Summary, TickReport
-from townsim.orchestrator.settings import check_world, checked_settings, usual_size
+from townsim.orchestrator.revision import Revision, revised_code
+from townsim.orchestrator.settings import check_world, checked_code, checked_settings, usual_size
 from townsim.orchestrator.tape import Tape
+from townsim.orchestrator.troupe import Troupe
+from townsim.runs.branch import branch
+from townsim.runs.database import PathLike
+from townsim.runs.entries import read_definitions
+from townsim.runs.file import RunFile
+from townsim.runs.journal import FileJournal
+from townsim.runs.lasting import Runtime
 from townsim.runtime.ref import Address
-from townsim.runtime.runtime import BackendName, Runtime
-from townsim.state.scalars import valid_text
+from townsim.runtime.runtime import BackendName, check_options, connect
 from townsim.state.storage import snake_case
 from townsim.state.world import World
 
+log = logging.getLogger("townsim.simulation")
+
+CHECKPOINT_EVERY = 25
+"""Ticks. A run that computes a lot also makes checkpoints in between."""
+
 
 class Simulation:
-    """Runs a world tick by tick.
+    """Runs a world tick by tick, and records all of it in one file.
 
     `model` is one model for everyone, a mapping from character name or class, or a function of the
     character. A character with no model is rule-based: it sends the code of its `routine()`.
+    The file is `out`, or a new one under `runs/`.
     """
 
     def __init__(
@@ -43,6 +60,9 @@ class Simulation:
         settings: Mapping[str, Any] | None = None,
         interface: Interface = "code",
         max_steps: int = 3,
+        budget: Budget | None = None,
+        out: PathLike | None = None,
+        overwrite: bool = False,
         backend: BackendName = "ray",
         address: str | None = None,
         limits: Limits | None = None,
@@ -52,151 +72,277 @@ class Simulation:
         check_count("max_steps", max_steps)
         agents = usual_size(world) if agents is None else agents
         check_count("agents", agents)
-        fields = checked_settings(world, settings or {})
-        self._casting = Casting(model)
-        self._seed = seed
-        self._interface = interface
-        self._max_steps = max_steps
-        self._interventions: dict[int, list[str]] = defaultdict(list)
-        self._seats: dict[str, Seat] = {}
-        self._counts: Counter[str] = Counter()
-        self._usage = Usage()
-        self._replies: dict[tuple[str, int], Reply | ModelError] = {}
-        self.runtime = Runtime(backend, address=address, seed=seed, limits=limits)
-        self._link = self.runtime._link
-        self._tape = Tape(self._link.engine)
-        try:
+        limits = limits or Limits()
+        check_options(backend, address, seed, limits)
+        fields, casting = checked_settings(world, settings or {}), Casting(model)
+        file = RunFile.create(out, snake_case(world.__name__), overwrite=overwrite)
+        with self._opening(file):
+            file.set(kind="simulation", seed=seed, limits=asdict(limits), interface=interface)
+            file.set(agents=agents, max_steps=max_steps, fields=plain_settings(fields))
+            file.set(planned_ticks=0, backend=backend)
+            file.commit()
+            self._attach(casting, budget, backend, address)
             self._set_up(world, agents, fields)
+            self._arrive()
+            file.publish()
+
+    @classmethod
+    def resume(
+        cls,
+        path: PathLike,
+        *,
+        model: ModelChoice = None,
+        budget: Budget | None = None,
+        world: Revision = None,
+        backend: BackendName = "ray",
+        address: str | None = None,
+    ) -> Self:
+        """Reopen a run where it stopped. This runs the code in the file.
+
+        `model` replaces the recorded models. `world`, a class or a file, replaces the stored code.
+        """
+        casting = None if model is None else Casting(model)
+        sim = cls.__new__(cls)
+        with sim._opening(RunFile.reopen(path, "simulation")):
+            sim._attach(casting, budget, backend, address, world)
+            sim._arrive()
+        return sim
+
+    @classmethod
+    def fork(
+        cls,
+        path: PathLike,
+        tick: int,
+        *,
+        do: str | Sequence[str] = (),
+        out: PathLike | None = None,
+        overwrite: bool = False,
+        model: ModelChoice = None,
+        budget: Budget | None = None,
+        world: Revision = None,
+        backend: BackendName = "ray",
+        address: str | None = None,
+    ) -> Self:
+        """Branch a run from the end of a tick, and run the code in `do` there as the orchestrator.
+
+        The parent's later interventions happen in the branch too, and its replies are used again
+        for requests that are the same. This runs the code in the file.
+        """
+        cells = [checked_code(code, "to do") for code in ([do] if isinstance(do, str) else do)]
+        casting = None if model is None else Casting(model)
+        sim = cls.__new__(cls)
+        with sim._opening(branch(path, tick, out, overwrite=overwrite)):
+            sim._attach(casting, budget, backend, address, world)
+            sim._arrive()
+            sim._inherit()
+            for code in cells:
+                if (error := sim.runtime.execute(code).error) is not None:
+                    raise intervention_failed("the fork's change", error)
+            sim._file.publish()
+        return sim
+
+    @staticmethod
+    def replay(
+        path: PathLike,
+        *,
+        world: Revision = None,
+        stored: bool = False,
+        backend: BackendName = "ray",
+        address: str | None = None,
+        on_tick: Callable[[int], object] | None = None,
+    ) -> Replay:
+        """Run a recorded run again with no model, and check every cell and every tick's hash.
+
+        Files of the world that have been edited since are used as they are now, unless `stored`.
+        This runs the code in the file, and does not change the file.
+        """
+        return replay(
+            path, world=world, stored=stored, backend=backend, address=address, on_tick=on_tick
+        )
+
+    @contextmanager
+    def _opening(self, file: RunFile) -> Iterator[None]:
+        self._file = file
+        self.path = file.path
+        """The run file."""
+        try:
+            yield
         except BaseException:
-            self.close()
+            if hasattr(self, "_link"):
+                self._link.finalizer()
+            file.close()
             raise
+
+    def _attach(
+        self,
+        casting: Casting | None,
+        budget: Budget | None,
+        backend: BackendName,
+        address: str | None,
+        world: Revision = None,
+    ) -> None:
+        file = self._file
+        stored = self._settings = file.settings()
+        code = revised_code(world, stored.get("world", ""), read_definitions(file.query))
+        self._journal = FileJournal(file, simulation=True)
+        self._link = connect(
+            backend, address, stored["seed"], Limits(**stored["limits"]), self._journal
+        )
+        self.runtime = Runtime._over(self._link, self._journal, code)
+        conversations = self.runtime._conversations
+        assert conversations is not None
+        self._logbook = Logbook(file, conversations)
+        self._ledger = Ledger(Meter(Budget()), conversations)
+        self.budget = budget or Budget()
+        casting = casting or Casting.recorded(stored)
+        self._troupe = Troupe(self._link, casting, conversations, stored["interface"])
+        self._setup_output = ""
 
     def _set_up(self, world: type[World], agents: int, fields: dict[str, Any]) -> None:
         link = self._link
         name = link.cargo.catalog.name_of(world) or world.__name__
+        self._file.set(world=name, **self._troupe.casting.record())
         setup = link.send(fields, lambda parcel: p.Setup(name, agents, parcel))
         hook_value(setup, type(None))
         self._setup_output = setup.outcome.output
         cast, survey = link.engine.submit([p.Cast(ask_turn=False), p.Survey()])
-        self._players = hook_value(cast, p.Players).everyone
-        self._casting.check(self._players)
-        self._measures = hook_value(survey, p.Measures)
-        label = snake_case(world.__name__)
-        self.world: Any = Address(link, ("name", label, ""), label).get()
+        hook_value(cast, p.Players)
+        self._logbook.end_tick(None, survey.number, hook_value(survey, p.Measures), None, ())
+
+    def _arrive(self) -> None:
+        self._rewind()
+        self._troupe.casting.check(self._troupe.players(), self._settings.get("models", {}))
+        root = self._standing.measures.roots["world"]
+        self.world: Any = Address(self._link, ("entity", root), "world").get()
         """A live `Ref` to the world."""
+
+    def _rewind(self) -> None:
+        """Go back to the last whole tick. The file says what has happened since."""
+        self._file.commit()
+        self._standing = self._logbook.standing()
+        self._troupe.rewind(self._standing.entry)
+        self._tape = Tape(self._link.engine, self._journal.open_tick(self._standing.entry))
+        self._interrupted = False
 
     @property
     def tick(self) -> int:
         """How many ticks have been completed."""
-        return self._measures.tick
+        return self._standing.measures.tick
+
+    @property
+    def planned_ticks(self) -> int:
+        """The tick at which the latest call of `run` was to end."""
+        return int(self._settings["planned_ticks"])
+
+    @property
+    def budget(self) -> Budget:
+        """The limit on the calls that this object makes. Assign another once it is spent."""
+        return self._ledger.meter.budget
+
+    @budget.setter
+    def budget(self, budget: Budget) -> None:
+        if not isinstance(budget, Budget):
+            raise UsageError(f"budget must be a Budget, such as Budget(calls=100), not {budget!r}.")
+        self._ledger.meter.budget = budget
 
     @property
     def summary(self) -> Summary:
+        standing = self._standing
         return Summary(
             ticks=self.tick,
-            agents=self._measures.agents,
-            cells=self._counts["cells"],
-            failed_cells=self._counts["failed_cells"],
-            problems=self._counts["problems"],
-            usage=self._usage,
-            state_hash=self._measures.state_hash,
-            metrics=self._measures.metrics,
-            done=self._measures.done,
+            agents=standing.measures.agents,
+            cells=standing.cells,
+            failed_cells=standing.failed_cells,
+            problems=standing.problems,
+            usage=self._ledger.meter.spent,
+            reused_replies=self._ledger.reused,
+            state_hash=standing.measures.state_hash,
+            metrics=standing.measures.metrics,
+            done=standing.measures.done,
         )
 
     def at(self, tick: int, code: str) -> None:
         """Have the orchestrator run `code` at the start of a tick. If it fails, the run stops."""
-        check_count("an intervention's tick", tick, self.tick + 1)
-        try:
-            compile_cell(valid_text(code))
-        except (SyntaxError, ValueError) as error:
-            cause = getattr(error, "msg", error)
-            raise UsageError(f"the code for tick {tick} is not valid Python: {cause}.") from None
-        self._interventions[tick].append(valid_text(code))
+        self._check_open()
+        check_count("an intervention's tick", tick, self._journal.tick + 1)
+        self._logbook.schedule(tick, checked_code(code, f"for tick {tick}"))
 
-    def run(self, ticks: int, *, on_tick: Callable[[TickReport], object] | None = None) -> Summary:
-        """Run this many more ticks, or until the world is done.
+    def run(
+        self, ticks: int | None = None, *, on_tick: Callable[[TickReport], object] | None = None
+    ) -> Summary:
+        """Run this many more ticks, or to the planned end, or until the world is done.
 
-        After an error or Ctrl-C, calling it again carries on where the tick was interrupted.
+        After an error, a spent budget or Ctrl-C, `run` or `resume` carries on in mid-tick.
         """
-        check_count("ticks", ticks, 0)
-        for _ in range(ticks):
-            if self._measures.done:
-                break
+        self._check_open()
+        if self._interrupted:
+            self._rewind()
+        if ticks is None and not self.planned_ticks:
+            raise UsageError("this run has no planned end. Say how many ticks to run.")
+        if ticks is not None:
+            check_count("ticks", ticks, 0)
+            self._settings["planned_ticks"] = self.tick + ticks
+            self._file.set(planned_ticks=self.planned_ticks)
+        self._inherit()
+        while self.tick < self.planned_ticks and not self._standing.measures.done:
             report = self._play()
+            self._inherit()
+            if self.tick % CHECKPOINT_EVERY == 0:
+                self._link.engine.checkpoint()
             if on_tick is not None:
                 on_tick(report)
         return self.summary
 
     def prompt(self, name: str) -> Request:
         """What a character's model would be asked if the next tick began now. Nothing is called."""
-        players = {player.session: player for player in self._players}
-        if name not in players:
-            near = difflib.get_close_matches(name, players, n=3, cutoff=0.4) or list(players)[:3]
-            raise UsageError(f"there is no character named {name!r}. Try: {', '.join(near)}.")
-        outcome = self._link.engine.ask(p.Describe(name, self._interface, next_tick=True))
-        if not isinstance(outcome.value, p.Briefing):
-            raise WorldError(outcome.failure and outcome.failure.message)
-        seat = self._seats.get(name)
-        mind = copy.copy(seat.mind) if seat else Mind(name, self._interface)
-        mind.tell(opening_words(self.tick + 1, outcome.value))
-        return mind.request(outcome.value)
+        self._check_open()
+        if self._interrupted:
+            self._rewind()
+        return self._troupe.prompt(name, self.tick + 1)
+
+    def estimate(self, ticks: int) -> Usage:
+        """The calls and tokens to expect of this many more ticks, at one call for each turn."""
+        self._check_open()
+        return self._troupe.estimate(self.tick + 1, ticks)
 
     def _play(self) -> TickReport:
-        """The seats are replaced only when the tick is whole, so that it can start again."""
-        tick = self.tick + 1
-        seats: dict[str, Seat] = {}
+        tick, stored = self.tick + 1, self._settings
         calls: Counter[str] = Counter()
-
-        def seat_all(players: p.Players) -> dict[str, Seat]:
-            self._players = players.everyone
-            acting = set(players.acting)
-            for player in players.everyone:
-                seat = self._seat(player)
-                busy = seat.model is not None and seat.name in acting
-                seats[seat.name] = replace(seat, mind=copy.copy(seat.mind)) if busy else seat
-            return seats
+        used = Usage()
 
         async def ask(seat: Seat, request: Request) -> Reply:
+            nonlocal used
+            assert seat.model is not None
             calls[seat.name] += 1
-            return await self._reply(seat, calls[seat.name], request)
+            reply = await self._ledger.ask((tick, seat.name, calls[seat.name]), seat.model, request)
+            used += reply.usage
+            return reply
 
-        self._tape.rewind()
-        lockstep = Lockstep(self._tape, ask, tick=tick, seed=self._seed, max_steps=self._max_steps)
-        report, self._measures = lockstep.play(self._interventions.get(tick, ()), seat_all)
-        usage = sum((r.usage for r in self._replies.values() if isinstance(r, Reply)), Usage())
-        self._seats.update(seats)
-        self._replies.clear()
-        self._tape.clear()
-        self._counts["cells"] += len(report.cells)
-        self._counts["failed_cells"] += sum(not cell.ok for cell in report.cells)
-        self._counts["problems"] += len(report.problems)
+        self._interrupted = True
+        self._ledger.begin(tick)
+        lockstep = Lockstep(
+            self._tape, ask, tick=tick, seed=stored["seed"], max_steps=stored["max_steps"]
+        )
+        report, survey = lockstep.play(self._logbook.interventions(tick), self._troupe.seats)
+        measures = hook_value(survey, p.Measures)
+        self._standing = self._logbook.end_tick(
+            self._standing, survey.number, measures, report, lockstep.minds
+        )
+        self._file.commit()
+        self._tape = Tape(self._link.engine)
+        self._interrupted = False
         output, self._setup_output = self._setup_output + report.output, ""
-        return replace(report, usage=usage, output=output)
+        return replace(report, usage=used, output=output)
 
-    def _seat(self, player: p.Player) -> Seat:
-        name = player.session
-        if name not in self._seats:
-            me = Address(self._link, ("name", "me", name), "me")
-            model = self._casting.model_for(player, me.get)
-            self._seats[name] = Seat(name, model, Mind(name, self._interface))
-        return self._seats[name]
+    def _inherit(self) -> None:
+        """Do what the parent's orchestrator did at this point between ticks."""
+        for position, entry in self._logbook.inherited(self.tick):
+            [logged] = self._link.engine.submit([entry], partial(self._logbook.settle, position))
+            if (failure := logged.outcome.failure) is not None:
+                log.warning("An edit of the parent run failed in this fork: %s", failure.message)
 
-    async def _reply(self, seat: Seat, number: int, request: Request) -> Reply:
-        assert seat.model is not None
-        key = (seat.name, number)
-        if key not in self._replies:
-            try:
-                reply = self._replies[key] = await complete(seat.model, request)
-                self._usage += reply.usage
-            except ModelUnavailable:
-                raise
-            except ModelError as error:
-                self._replies[key] = error
-        result = self._replies[key]
-        if isinstance(result, ModelError):
-            raise result
-        return result
+    def _check_open(self) -> None:
+        self._link.engine.check_open()
 
     def close(self) -> None:
         self.runtime.close()

@@ -44,3 +44,9 @@ def bo(shared, village):
     session = shared.session("bo", me=village.farmers[1])
     yield session
     session.close()
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    """Every simulation writes a run file."""
+    monkeypatch.chdir(tmp_path)

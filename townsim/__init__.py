@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from townsim.agents.agent import Agent as Agent
+    from townsim.agents.budget import Budget as Budget
     from townsim.agents.events import Answer as Answer
     from townsim.agents.events import CellRan as CellRan
     from townsim.agents.events import Event as Event
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from townsim.agents.model import Usage as Usage
     from townsim.agents.openai_model import OpenAIModel as OpenAIModel
     from townsim.agents.scripted import ScriptedModel as ScriptedModel
+    from townsim.errors import BudgetSpent as BudgetSpent
     from townsim.errors import CellFailed as CellFailed
     from townsim.errors import ContextOverflow as ContextOverflow
     from townsim.errors import LawBroken as LawBroken
@@ -25,19 +27,24 @@ if TYPE_CHECKING:
     from townsim.errors import ModelUnavailable as ModelUnavailable
     from townsim.errors import Refused as Refused
     from townsim.errors import RuntimeLost as RuntimeLost
+    from townsim.errors import StorageError as StorageError
     from townsim.errors import TownsimError as TownsimError
     from townsim.errors import UsageError as UsageError
     from townsim.errors import WorldError as WorldError
     from townsim.errors import WrongType as WrongType
     from townsim.kernel.limits import Limits as Limits
+    from townsim.orchestrator.replay import Difference as Difference
+    from townsim.orchestrator.replay import Replay as Replay
     from townsim.orchestrator.reports import Summary as Summary
     from townsim.orchestrator.reports import TickReport as TickReport
     from townsim.orchestrator.simulation import Simulation as Simulation
+    from townsim.runs.lasting import Runtime as Runtime
+    from townsim.runs.run import Run as Run
+    from townsim.runs.why import Write as Write
     from townsim.runtime.ref import Ref as Ref
     from townsim.runtime.results import CellResult as CellResult
     from townsim.runtime.results import Change as Change
     from townsim.runtime.results import Read as Read
-    from townsim.runtime.runtime import Runtime as Runtime
     from townsim.runtime.session import Session as Session
     from townsim.state.actions import action as action
     from townsim.state.actions import caller as caller
@@ -51,11 +58,13 @@ if TYPE_CHECKING:
 # Loaded on first use, so that a kernel starts without the agents, and `--help` without either.
 _EXPORTS = {
     "agents.agent": ["Agent"],
+    "agents.budget": ["Budget"],
     "agents.events": ["Answer", "CellRan", "Event", "Replied", "Stopped", "TextArrived"],
     "agents.model": ["Message", "Model", "Reply", "Request", "Usage"],
     "agents.openai_model": ["OpenAIModel"],
     "agents.scripted": ["ScriptedModel"],
     "errors": [
+        "BudgetSpent",
         "CellFailed",
         "ContextOverflow",
         "LawBroken",
@@ -63,17 +72,21 @@ _EXPORTS = {
         "ModelUnavailable",
         "Refused",
         "RuntimeLost",
+        "StorageError",
         "TownsimError",
         "UsageError",
         "WorldError",
         "WrongType",
     ],
     "kernel.limits": ["Limits"],
+    "orchestrator.replay": ["Difference", "Replay"],
     "orchestrator.reports": ["Summary", "TickReport"],
     "orchestrator.simulation": ["Simulation"],
     "runtime.ref": ["Ref"],
     "runtime.results": ["CellResult", "Change", "Read"],
-    "runtime.runtime": ["Runtime"],
+    "runs.lasting": ["Runtime"],
+    "runs.run": ["Run"],
+    "runs.why": ["Write"],
     "runtime.session": ["Session"],
     "state.actions": ["action", "caller", "law"],
     "state.entity": ["Entity"],

@@ -33,6 +33,14 @@ class RuntimeLost(TownsimError):
     """The runtime is closed or could not be started, and so are its sessions."""
 
 
+class StorageError(TownsimError):
+    """The run file could not be written. It is intact, and the run can go on once there is room."""
+
+
+class BudgetSpent(TownsimError):
+    """The budget allows no further model call. The run can go on with a new one."""
+
+
 class ModelError(TownsimError):
     """A model gave no reply to one request. The agent's session carries on."""
 

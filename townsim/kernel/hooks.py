@@ -19,7 +19,7 @@ from townsim.state.rights import WORLD, Rights
 from townsim.state.scalars import is_numpy_number, valid_text
 from townsim.state.scene import Scene
 from townsim.state.schema import schema_of
-from townsim.state.storage import Record, record_of
+from townsim.state.storage import Record, is_entity, record_of
 from townsim.state.transaction import Transaction
 from townsim.state.world import Character, World
 
@@ -153,6 +153,11 @@ class Hooks:
                     tick=self.runner.tick,
                     state_hash=self.store.state_hash(records),
                     agents=sum(isinstance(record.entity, Character) for record in records),
+                    roots={
+                        name: record_of(value).number
+                        for name, value in (self.sessions.shared | {"world": self.world}).items()
+                        if is_entity(value)
+                    },
                     metrics=_metrics(self._call(self.world, "metrics")),
                     done=bool(self._call(self.world, "done")),
                     scene=_scene(self._call(self.world, "scene")),

@@ -38,7 +38,7 @@ def author_of(entry: p.Entry) -> str:
 def define(entry: p.Define, catalog: Catalog, modules: SentModules, *, in_host: bool) -> None:
     """Load the user's code. A host does this too, for a runtime that it reopens."""
     (modules.load_aside if in_host else modules.install)(entry.modules, catalog)
-    if entry.classes is not None:
+    if entry.classes is not None and not catalog.listed.keys() >= set(entry.names):
         unpickler = Unpickler(entry.classes, catalog)
         for name, thing in (unpickler.load() | unpickler.load()).items():
             if name not in catalog.listed:
@@ -69,6 +69,7 @@ class Kernel:
             p.Setup: self._setup,
             p.BeginTick: lambda _: self.hooks.begin_tick(),
             p.Cast: self.hooks.cast,
+            p.Who: lambda _: self.hooks.cast(p.Cast(ask_turn=False)),
             p.Observe: self._brief,
             p.Describe: self._brief,
             p.Step: lambda _: self.hooks.step(),
@@ -110,9 +111,12 @@ class Kernel:
             return p.Outcome(hook_failure(error, ""))
 
     def _define(self, entry: p.Define) -> p.Outcome:
-        if self.store.in_host:
+        in_host = self.store.in_host
+        if in_host and vars(entry).get("from_this_host"):
             return p.Outcome()
-        return self._outside(lambda: define(entry, self.store.catalog, self.modules, in_host=False))
+        return self._outside(
+            lambda: define(entry, self.store.catalog, self.modules, in_host=in_host)
+        )
 
     def _inject(self, entry: p.Inject) -> p.Outcome:
         session = None if entry.session is None else self.sessions[entry.session]
@@ -179,7 +183,10 @@ class Kernel:
         return outcome
 
     def _close_session(self, entry: p.CloseSession) -> p.Outcome:
-        self.sessions.close(entry.session)
+        if entry.reset:
+            self.sessions[entry.session].reset()
+        else:
+            self.sessions.close(entry.session)
         return p.Outcome()
 
     def _ref_cell(self, entry: p.RefCell) -> p.Outcome:
@@ -231,14 +238,14 @@ class Kernel:
         session = self.sessions[message.session]
         if isinstance(message, p.Observe):
             return self.hooks.brief(session, message.interface, observe=not message.again)
-        if not message.next_tick:
+        if message.tick is None:
             return self.hooks.brief(session, message.interface, observe=False)
         clock = record_of(self.hooks.world).values
-        clock["tick"] += 1
+        now, clock["tick"] = clock["tick"], message.tick
         try:
             return self.hooks.brief(session, message.interface, observe=True)
         finally:
-            clock["tick"] -= 1
+            clock["tick"] = now
 
     def _look(self, query: p.Look) -> p.Outcome:
         def work(txn: Transaction) -> p.Found:

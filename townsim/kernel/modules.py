@@ -4,7 +4,7 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
-import linecache
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +12,10 @@ from types import ModuleType
 
 from townsim.kernel.protocol import Source
 from townsim.state.catalog import Catalog
+
+API_KEYS: set[str] = set()
+"""Keys that models were given. One may be written in the world's file, which is sent and stored."""
+_SHORTEST_KEY = 12
 
 
 class SentModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -42,16 +46,13 @@ class SentModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def install(self, sources: list[Source], catalog: Catalog) -> None:
         """In a kernel of its own, these are simply the modules that `import` finds."""
         for source in sources:
-            if self.sources.get(source.name, source) != source:
-                sys.modules.pop(source.name, None)
-                linecache.cache.pop(source.path, None)
-            self.sources[source.name] = source
+            self.sources.setdefault(source.name, source)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
     def load_aside(self, sources: list[Source], catalog: Catalog) -> None:
         """In the host, import them for this catalog alone, unless the host has the same code."""
-        self.sources.update((source.name, source) for source in sources)
+        sources = [self.sources.setdefault(source.name, source) for source in sources]
         if not catalog.modules and all(_is_loaded(source) for source in sources):
             return
         before = {name: sys.modules.pop(name, None) for name in self.sources}
@@ -82,14 +83,18 @@ def _parent_attribute(name: str) -> tuple[ModuleType | None, object]:
 
 def read_source(path: str) -> str | None:
     try:
-        return importlib.util.decode_source(Path(path).read_bytes())
+        text = importlib.util.decode_source(Path(path).read_bytes())
     except (OSError, SyntaxError, UnicodeDecodeError):
         return None
+    for key in (*API_KEYS, os.environ.get("OPENAI_API_KEY", "")):
+        if len(key) >= _SHORTEST_KEY:
+            text = text.replace(key, "<key removed>")
+    return text
 
 
 def _is_loaded(source: Source) -> bool:
     module = sys.modules.get(source.name)
-    if module is None:
+    if module is None or source.edited:
         return False
     path = getattr(module, "__file__", None)
     return (read_source(path) if path else "") == source.text

@@ -46,6 +46,8 @@ class Source(Data):
     text: str
     path: str
     is_package: bool = False
+    edited: bool = False
+    """Whether the file has changed since the run began, and so perhaps since it was imported."""
 
 
 class Config(Data):
@@ -58,14 +60,19 @@ class Entry(Tagged):
     pass
 
 
-class Define(Entry):
+class Define(Entry, dict=True):
     """The user's code: modules as source, and classes that have no module by value."""
 
     modules: list[Source] = []
     classes: Parcel | None = None
+    names: list[str] = []
+    """What `classes` holds."""
+    replaces: bool = False
+    """Whether this is newer code for a run that had begun, to be loaded ahead of the older."""
 
 
 class Inject(Entry):
+    name: str
     values: Parcel
     session: str | None = None
     description: str = ""
@@ -79,6 +86,8 @@ class OpenSession(Entry):
 
 class CloseSession(Entry):
     session: str
+    reset: bool = False
+    """Only drop its variables."""
 
 
 class Cell(Entry):
@@ -155,8 +164,12 @@ class Retrieve(Query):
 class Describe(Query):
     session: str
     interface: str
-    next_tick: bool = False
-    """Observe too, as if the next tick had begun."""
+    tick: int | None = None
+    """Observe too, as if this tick had begun."""
+
+
+class Who(Query):
+    """The characters that are in the world."""
 
 
 class Found(Tagged):
@@ -225,6 +238,8 @@ class Measures(Tagged):
     metrics: dict[str, int | float]
     done: bool
     agents: int
+    roots: dict[str, int]
+    """The entities that have shared names."""
     scene: Scene | None = None
 
 
@@ -249,6 +264,7 @@ class Outcome(Data):
 class SavedEntity(msgspec.Struct):
     number: int
     kind: str
+    label: str
     fields: dict[str, Encoded]
     writers: dict[str, tuple[int, str]]
 
@@ -314,7 +330,7 @@ class Redo(Query):
     """If false, only the recorded changes are applied."""
 
 
-Message = AnyEntry | Look | Retrieve | Describe | Save | Restore | Redo
+Message = AnyEntry | Look | Retrieve | Describe | Who | Save | Restore | Redo
 
 encode = msgspec.msgpack.Encoder().encode
 decode_entry = msgspec.msgpack.Decoder(AnyEntry).decode

@@ -50,6 +50,13 @@ class Session:
     def variables(self) -> dict[str, Any]:
         return {k: v for k, v in self.namespace.items() if k not in ("__name__", "__builtins__")}
 
+    def reset(self) -> None:
+        for name in self.variables():
+            del self.namespace[name]
+        self.descriptions, self.notices, self.moves = {}, [], []
+        if self.rights.me is not None:
+            self.give("me", self.rights.me, "")
+
     def give(self, name: str, value: Any, description: str) -> None:
         self.descriptions[name] = description
         self.namespace[name] = value

@@ -109,7 +109,9 @@ def _number(entity: EntityBase | None) -> int:
 
 def _saved_entity(store: Store, record: Record) -> SavedEntity:
     kind = store.catalog.name_of(type(record.entity)) or record.kind
-    return SavedEntity(record.number, kind, store.fields_of(record), dict(record.writers))
+    return SavedEntity(
+        record.number, kind, record.label, store.fields_of(record), dict(record.writers)
+    )
 
 
 def _saved_session(session: Session) -> SavedSession:

@@ -141,6 +141,8 @@ class Transfer:
     def _root(self, kind: str, key: Any, session: str = "") -> Any:
         if kind == "entity":
             return self.store.entity(key)
+        if kind == "names":
+            return list(self.sessions.shared)
         if kind == "kept":
             return self.kept[key]
         names = self.sessions.shared

@@ -161,7 +161,25 @@ class Cargo:
         for module in dict.fromkeys([*modules, *self.modules_met]):
             sources.extend(own_sources(module, self.modules_sent))
         self._names_seen, self.modules_met = len(met), []
-        return Define(sources, classes) if sources or classes else None
+        if not (sources or classes):
+            return None
+        entry = Define(sources, classes, list(wanted))
+        vars(entry)["from_this_host"] = True
+        return entry
+
+    def definitions_of(self, code: list[Any]) -> Define | None:
+        """The same for some classes, modules and sources."""
+        sources = [thing for thing in code if isinstance(thing, Source)]
+        self.modules_sent.update(source.name for source in sources)
+        self.modules_met.extend(x.__name__ for x in code if isinstance(x, ModuleType))
+        for thing in code:
+            if isinstance(thing, type):
+                self.catalog.name_of(thing)
+        entry = self.definitions()
+        if sources:
+            entry = entry or Define()
+            entry.modules = [*sources, *entry.modules]
+        return entry
 
     def _define(self, wanted: dict[str, Any]) -> Parcel | None:
         sender, seen = _Sender(self, None), len(self.catalog.met)

@@ -1,12 +1,13 @@
 """Numbers entries, journals their outcomes, and brings the kernel back when it is lost."""
 
+import contextlib
 import itertools
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 
-from townsim.errors import RuntimeLost
+from townsim.errors import RuntimeLost, TownsimError
 from townsim.kernel import protocol as p
 from townsim.kernel.cells import DISCARDED
 from townsim.kernel.limits import HOOK_TIME_FACTOR, Limits
@@ -20,7 +21,7 @@ log = logging.getLogger("townsim.runtime")
 _ATTEMPTS = 3
 _REDO_BATCH = 2_000
 _CELLS = (p.Cell, p.RefCell, p.Reveal)
-_HOOKS = (p.Setup, p.BeginTick, p.Cast, p.Observe, p.Describe, p.Step, p.Survey)
+_HOOKS = (p.Setup, p.BeginTick, p.Cast, p.Observe, p.Describe, p.Who, p.Step, p.Survey)
 
 
 class _Unusable(Exception):
@@ -64,6 +65,8 @@ class Engine:
             self.start()
             first = self.journal.last_number + 1
             jobs = [self._job(first + i, entry) for i, entry in enumerate(entries)]
+            for job in jobs:
+                self.journal.admit(job.encoded)
             done: list[Logged] = []
             began = time.perf_counter()
 
@@ -88,7 +91,7 @@ class Engine:
                 self.checkpoint_if_due()
             return done
 
-    def ask(self, query: p.Look | p.Retrieve | p.Describe | p.Save) -> p.Outcome:
+    def ask(self, query: p.Look | p.Retrieve | p.Describe | p.Who | p.Save) -> p.Outcome:
         with self.lock:
             self.start()
             answers: list[p.Outcome] = []
@@ -99,6 +102,19 @@ class Engine:
         """Checkpoints take about a tenth of the time, and bound the time of a recovery."""
         if self._journalled and self._work > max(1.0, 10 * self._checkpoint_cost):
             self.checkpoint()
+
+    def checkpoint_at_rest(self) -> None:
+        """Before closing, so that reopening need run nothing again. It is never worth a wait."""
+        if self._in_step and self._work and not self.closed and self.lock.acquire(blocking=False):
+            try:
+                with contextlib.suppress(TownsimError):
+                    self.checkpoint()
+            finally:
+                self.lock.release()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeLost("this runtime is closed.")
 
     def checkpoint(self) -> None:
         with self.lock:
@@ -135,8 +151,8 @@ class Engine:
             # After a loss that no entry could be blamed for, go one at a time to find out.
             batch = jobs[:1] if losses > 1 else jobs
             outcomes: list[p.Outcome] = []
-            self._in_step = self._inline  # an inline kernel undoes what is interrupted
-            lost = None
+            # If we are interrupted from here on, only the journal can say what has happened.
+            self._in_step = not self._journalled
             try:
                 lost = self.backend.run(batch, outcomes.append)
                 alone = losses > 0 and len(batch) == 1
@@ -146,10 +162,10 @@ class Engine:
                     if failure is not None:
                         outcomes.append(p.Outcome(failure))
                         losses = 0
-                self._in_step = lost is None
             finally:
                 if outcomes:
                     record(outcomes)
+            self._in_step = lost is None
             jobs = jobs[len(outcomes) :]
 
     def _verdict(self, job: Job, lost: Lost, losses: int, *, alone: bool) -> p.Failure | None:
@@ -171,8 +187,7 @@ class Engine:
 
     def start(self) -> None:
         """Make sure that there is a kernel, and that it holds all that has been committed."""
-        if self.closed:
-            raise RuntimeLost("this runtime is closed.")
+        self.check_open()
         if self._in_step:
             return
         problem = ""
@@ -193,7 +208,10 @@ class Engine:
 
     def _rebuild(self, plan: Plan) -> None:
         self.backend.restart()
-        self._redo(plan.definitions)
+        jobs = [self._job(x.number, p.decode_entry(x.encoded)) for x in plan.definitions]
+        for outcome in self._must_run(jobs):
+            if outcome.failure is not None:
+                raise _Unusable(f"its code could not be loaded: {outcome.failure.message}")
         if plan.snapshot is not None:
             [outcome] = self._must_run([self._job(0, p.Restore(plan.snapshot))])
             if outcome.failure is not None:

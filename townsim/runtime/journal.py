@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from townsim.kernel import protocol as p
 
+_PATIENCE = 30
+
 
 class Logged(NamedTuple):
     number: int
@@ -42,18 +44,37 @@ class Journal:
         self._definitions: list[Logged] = []
         self._snapshot: p.Snapshot | None = None
         self._tail: list[Logged] = []
+        self._passed_over = 0
+
+    def admit(self, encoded: bytes) -> None:
+        """Refuse an entry that could not be kept."""
 
     def append(self, entries: Sequence[Logged]) -> None:
         self._tail.extend(filter(leaves_a_mark, entries))
         self.last_number = entries[-1].number
 
     def checkpoint(self, snapshot: p.Snapshot) -> None:
+        # Running the entries again would bring back what this snapshot lacks, so put it off.
+        self._passed_over += 1
+        if snapshot.lost and self._passed_over <= _PATIENCE:
+            return
+        self._passed_over = 0
         self._definitions.extend(x for x in self._tail if isinstance(x.entry, p.Define))
         self._snapshot, self._tail = snapshot, []
 
     def plans(self) -> Iterator[Plan]:
         """The ways to rebuild, quickest first."""
         yield Plan(self._definitions, self._snapshot, self._tail)
+
+    def note_session(self, name: str, ttl: float | None, last_used: float) -> None:
+        """This and the next three matter only to a journal that outlives the process."""
+
+    def forget_session(self, name: str, *, closed: bool) -> None: ...
+
+    def sessions(self) -> list[tuple[str, float | None, float]]:
+        return []
+
+    def flush(self) -> None: ...
 
     def close(self) -> None:
         self._definitions, self._snapshot, self._tail = [], None, []

@@ -11,6 +11,7 @@ from townsim.runtime.cargo import Cargo
 from townsim.runtime.engine import Engine
 from townsim.runtime.journal import Logged
 from townsim.runtime.ref import Address
+from townsim.runtime.roster import Roster
 from townsim.state.arguments import TypeCheck
 
 T = TypeVar("T")
@@ -46,7 +47,9 @@ def check_type(name: str, kind: Any) -> None:
 
 
 class Link:
-    def __init__(self, engine: Engine, cargo: Cargo) -> None:
+    def __init__(self, engine: Engine, cargo: Cargo, backend: str) -> None:
+        self.backend = backend
+        self.roster = Roster(engine)
         self.engine = engine
         self.cargo = cargo
         self.pinned = engine.pinned

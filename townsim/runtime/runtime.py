@@ -1,4 +1,4 @@
-"""`Runtime`: owns the objects, and runs cells against them."""
+"""What a runtime offers: it owns the objects, and runs cells against them."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ from townsim.runtime.engine import Engine
 from townsim.runtime.journal import Journal
 from townsim.runtime.link import Link, value_of
 from townsim.runtime.ray_backend import RayBackend
-from townsim.runtime.ref import Ref
+from townsim.runtime.ref import Address, Ref
 from townsim.runtime.results import CellResult
 from townsim.runtime.session import Session, inject
 
@@ -33,10 +33,7 @@ def check_choice(what: str, value: object, choices: tuple[str, ...]) -> None:
         raise UsageError(f"{value!r} is not {what}. Choose from: {', '.join(choices)}.")
 
 
-def connect(
-    backend: BackendName, address: str | None, seed: int, limits: Limits, journal: Journal
-) -> Link:
-    """Start a kernel that holds whatever the journal does."""
+def check_options(backend: str, address: str | None, seed: int, limits: Limits) -> None:
     if os.environ.get(IN_KERNEL):
         raise UsageError(
             "a runtime imports the file that defines your classes, and this one starts another "
@@ -49,6 +46,13 @@ def connect(
         raise UsageError(f"the seed must be a whole number of at most 64 bits, not {seed!r}.")
     if not isinstance(limits, Limits):
         raise UsageError(f"limits must be a Limits, such as Limits(time=5), not {limits!r}.")
+
+
+def connect(
+    backend: BackendName, address: str | None, seed: int, limits: Limits, journal: Journal
+) -> Link:
+    """Start a kernel that holds whatever the journal does."""
+    check_options(backend, address, seed, limits)
     config = p.Config(seed, limits, [os.path.abspath(path) for path in sys.path])
     cargo = Cargo(by_reference=backend == "inline", recorded=journal.lasting)
     place: Backend
@@ -56,30 +60,16 @@ def connect(
         place = InlineBackend(config, cargo.catalog)
     else:
         place = ProcessBackend(config) if backend == "process" else RayBackend(config, address)
-    return Link(Engine(place, limits, journal), cargo)
+    return Link(Engine(place, limits, journal), cargo, backend)
 
 
-class Runtime:
-    """One live Python runtime that many sessions share.
+class BaseRuntime:
+    """All of `Runtime` but how it is opened."""
 
-    `backend` is where it runs: in a Ray actor's kernel process, in a child `process`, or `inline`
-    in this one. With `address`, the actor is placed on that Ray cluster.
-    """
-
-    def __init__(
-        self,
-        backend: BackendName = "ray",
-        *,
-        address: str | None = None,
-        seed: int = 0,
-        limits: Limits | None = None,
-    ) -> None:
-        self._attach(connect(backend, address, seed, limits or Limits(), Journal()), backend)
-
-    def _attach(self, link: Link, backend: BackendName) -> None:
+    def __init__(self, link: Link) -> None:
         self._link = link
         self._orchestrator = Session(link, p.ORCHESTRATOR)
-        self.backend = backend
+        self.backend = link.backend
         self.limits = link.engine.limits
         try:
             link.engine.start()
@@ -108,19 +98,41 @@ class Runtime:
         """Run one cell in the orchestrator's own session, which may do anything."""
         return self._orchestrator.execute(code)
 
-    def session(self, name: str, /, *, admin: bool = False, **variables: Any) -> Session:
+    def session(
+        self, name: str, /, *, admin: bool = False, ttl: float | None = None, **variables: Any
+    ) -> Session:
         """The session of this name, opened if there is none, with these variables set in it.
 
         An entity given as `me` is the session's own: it may use its actions and read its private
-        fields. With `admin`, it has the orchestrator's rights.
+        fields. With `admin`, it has the orchestrator's rights. With `ttl`, it is closed once it has
+        not been used for that many seconds.
         """
         if not isinstance(name, str) or not name.isprintable() or name != name.strip() or not name:
             raise UsageError(f"{name!r} cannot be a session's name.")
         if name == p.ORCHESTRATOR:
             raise UsageError(f"{name!r} is the runtime's own session. Choose another name.")
+        if ttl is not None and (type(ttl) not in (int, float) or not ttl > 0):
+            raise UsageError(f"ttl must be a positive number of seconds, not {ttl!r}.")
+        self._link.roster.expire()
         logged = self._link.send(variables, lambda parcel: p.OpenSession(name, parcel, admin))
         value_of(logged.outcome, p.Injected)
-        return Session(self._link, name)
+        return Session(self._link, name, self._link.roster.open(name, ttl))
+
+    @property
+    def sessions(self) -> list[str]:
+        """The names of the sessions that `session` has opened, and that are still open."""
+        self._link.roster.expire()
+        return list(self._link.roster.leases)
+
+    @property
+    def names(self) -> list[str]:
+        """The shared names."""
+        return list(Ref(Address(self._link, ("names", None), "names")))
+
+    def ref(self, name: str) -> Any:
+        """A live `Ref` to a shared object, as `inject` returned."""
+        address = Address(self._link, ("name", name, ""), name)
+        return Ref(address.anchored(self._link.look("value", address)))
 
     def close(self) -> None:
         """End the kernel. This also happens when the program ends."""

@@ -8,6 +8,7 @@ from townsim.kernel.sessions import check_name
 from townsim.runtime.link import Link, value_of
 from townsim.runtime.ref import Address, Ref, address_of
 from townsim.runtime.results import CellResult
+from townsim.runtime.roster import Lease
 from townsim.state.scalars import valid_text
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ def inject(link: Link, session: str | None, name: str, value: Any, description: 
     if not isinstance(description, str):
         raise UsageError(f"the description of {name} must be text, not {description!r:.60}.")
     description = valid_text(description)
-    logged = link.send({name: value}, lambda parcel: p.Inject(parcel, session, description))
+    logged = link.send({name: value}, lambda parcel: p.Inject(name, parcel, session, description))
     address = Address(link, ("name", name, session or ""), name)
     return Ref(address.anchored(value_of(logged.outcome, p.Injected).found or p.Found("other")))
 
@@ -26,20 +27,27 @@ def inject(link: Link, session: str | None, name: str, value: Any, description: 
 class Session:
     """A private namespace over a runtime's shared names. Get one from `Runtime.session`."""
 
-    def __init__(self, link: Link, name: str) -> None:
+    def __init__(self, link: Link, name: str, lease: Lease | None = None) -> None:
         self._link = link
+        self._lease = lease
         self.name = name
+
+    def _use(self) -> Link:
+        self._link.engine.check_open()
+        if self._lease is not None:
+            self._link.roster.use(self.name, self._lease)
+        return self._link
 
     def execute(self, code: str) -> CellResult:
         """Run one cell. A cell that fails gives a result too, and leaves the world as it was."""
         if not isinstance(code, str):
             raise UsageError(f"a cell is text, not {type(code).__name__}.")
-        [logged] = self._link.engine.submit([p.Cell(self.name, valid_text(code))])
+        [logged] = self._use().engine.submit([p.Cell(self.name, valid_text(code))])
         return CellResult(logged.number, self.name, code, logged.outcome)
 
     def inject(self, name: str, value: Any, description: str = "") -> Any:
         """Give an object to this session alone, and return a live `Ref` to it."""
-        return inject(self._link, self.name, name, value, description)
+        return inject(self._use(), self.name, name, value, description)
 
     @overload
     def retrieve(self, name: str | Ref, kind: type[T]) -> T: ...
@@ -51,12 +59,16 @@ class Session:
             return self._link.retrieve(address_of(name), kind)
         if not isinstance(name, str):
             raise UsageError(f"retrieve takes a name or a Ref, not {type(name).__name__}.")
-        return self._link.retrieve(Address(self._link, ("name", name, self.name), name), kind)
+        return self._use().retrieve(Address(self._link, ("name", name, self.name), name), kind)
+
+    def reset(self) -> None:
+        """Drop its variables and its agent's conversation. It keeps `me` and its rights."""
+        self._use().roster.close(self.name, reset=True)
 
     def close(self) -> None:
-        """Drop the session and its variables."""
-        if not self._link.closed:
-            self._link.engine.submit([p.CloseSession(self.name)])
+        """Drop the session, its variables and its agent's conversation."""
+        if not self._link.closed and self._link.roster.leases.get(self.name) is self._lease:
+            self._link.roster.close(self.name)
 
     def __repr__(self) -> str:
         return f"Session({self.name!r})"

@@ -66,7 +66,7 @@ def _own_source(name: str) -> Source | None:
     return None if text is None else Source(name, text, place.path, place.folders is not None)
 
 
-def _imports(source: Source) -> Iterator[str]:
+def imports_of(source: Source) -> Iterator[str]:
     package = source.name if source.is_package else source.name.rpartition(".")[0]
     try:
         tree = ast.parse(source.text)
@@ -94,5 +94,5 @@ def own_sources(module: str, seen: set[str]) -> list[Source]:
             source = _own_source(name)
             if source is not None:
                 found.append(source)
-                pending.extend([name.rpartition(".")[0], *_imports(source)])
+                pending.extend([name.rpartition(".")[0], *imports_of(source)])
     return found

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from functools import reduce
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,8 @@ class Catalog:
         self.listed: dict[str, Any] = {}
         self.modules: dict[str, ModuleType] = {}
         """Modules loaded from sent source. They come before those in `sys.modules`."""
+        self.fallback: Callable[[], None] | None = None
+        """Loads more code, the first time that a name is not found."""
         self.met: list[str] = []
         """Every name that has been given out, in order."""
         self._names: dict[int, tuple[str, Any]] = {}
@@ -63,6 +66,10 @@ class Catalog:
             holder = self.modules.get(module) or importlib.import_module(module)
             return reduce(getattr, path.split("."), holder)
         except (ImportError, AttributeError) as error:
+            if self.fallback is not None:
+                load, self.fallback = self.fallback, None
+                load()
+                return self.resolve(name)
             raise UsageError(f"cannot find {path} of module {module}: {error}") from None
 
     def _is_taken(self, name: str) -> bool:

@@ -1,0 +1,71 @@
+"""The agents of a simulation: a model and a conversation for each character."""
+
+import copy
+import difflib
+
+from townsim.agents.forecast import forecast
+from townsim.agents.mind import Interface, Mind
+from townsim.agents.model import Request, Usage
+from townsim.agents.recording import load_mind
+from townsim.errors import UsageError, WorldError
+from townsim.kernel import protocol as p
+from townsim.orchestrator.casting import Casting
+from townsim.orchestrator.lockstep import Seat, opening_words
+from townsim.runs.conversations import Conversations
+from townsim.runtime.link import Link, value_of
+from townsim.runtime.ref import Address
+
+
+class Troupe:
+    def __init__(
+        self, link: Link, casting: Casting, conversations: Conversations, interface: Interface
+    ) -> None:
+        self.link = link
+        self.casting = casting
+        self.conversations = conversations
+        self.interface = interface
+        self._seats: dict[str, Seat] = {}
+        self._as_of = 0
+
+    def rewind(self, entry: int) -> None:
+        """Go back to the conversations as they were recorded at this entry."""
+        self._seats, self._as_of = {}, entry
+
+    def players(self) -> list[p.Player]:
+        return value_of(self.link.engine.ask(p.Who()), p.Players).everyone
+
+    def seats(self, players: list[p.Player]) -> dict[str, Seat]:
+        new = [player for player in players if player.session not in self._seats]
+        for player in new:
+            name = player.session
+            model = self.casting.model_for(
+                player, Address(self.link, ("name", "me", name), "me").get
+            )
+            mind = Mind(name, self.interface)
+            if model is not None:
+                load_mind(self.conversations, mind, self._as_of)
+            self._seats[name] = Seat(name, model, mind)
+        if new:
+            self.conversations.file.set(**self.casting.record())
+        return {player.session: self._seats[player.session] for player in players}
+
+    def prompt(self, name: str, tick: int) -> Request:
+        seats = self.seats(self.players())
+        if name not in seats:
+            near = difflib.get_close_matches(name, seats, n=3, cutoff=0.4) or list(seats)[:3]
+            raise UsageError(f"there is no character named {name!r}. Try: {', '.join(near)}.")
+        outcome = self.link.engine.ask(p.Describe(name, self.interface, tick))
+        if not isinstance(outcome.value, p.Briefing):
+            raise WorldError(outcome.failure and outcome.failure.message)
+        mind = copy.copy(seats[name].mind)
+        mind.tell(opening_words(tick, outcome.value))
+        return mind.request(outcome.value)
+
+    def estimate(self, tick: int, ticks: int) -> Usage:
+        played = [name for name, seat in self.seats(self.players()).items() if seat.model]
+        for name in played[:3]:
+            try:
+                return forecast(self.prompt(name, tick), len(played), ticks)
+            except WorldError:
+                continue
+        return Usage(calls=len(played) * ticks, estimated=bool(played))

@@ -1,0 +1,126 @@
+"""`Runtime`, which can last in a run file."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from townsim.errors import UsageError
+from townsim.kernel import protocol as p
+from townsim.kernel.kernel import define
+from townsim.kernel.limits import Limits
+from townsim.kernel.modules import SentModules, read_source
+from townsim.runs.conversations import Conversations
+from townsim.runs.database import PathLike
+from townsim.runs.entries import read_definitions
+from townsim.runs.file import RunFile
+from townsim.runs.journal import FileJournal
+from townsim.runtime.journal import Journal, Logged
+from townsim.runtime.link import Link
+from townsim.runtime.runtime import BackendName, BaseRuntime, connect
+
+
+class Runtime(BaseRuntime):
+    """One live Python runtime that many sessions share.
+
+    `backend` is where it runs: in a Ray actor's kernel process, in a child `process`, or `inline`
+    in this one. With `address`, the actor is placed on that Ray cluster. With `path`, all that is
+    committed is kept in that file, and a later process that names it carries on from there.
+    Reopening a file runs the code that is stored in it.
+    """
+
+    _conversations: Conversations | None = None
+
+    def __init__(
+        self,
+        backend: BackendName = "ray",
+        *,
+        address: str | None = None,
+        seed: int | None = None,
+        limits: Limits | None = None,
+        path: PathLike | None = None,
+    ) -> None:
+        if path is None:
+            seed = 0 if seed is None else seed
+            super().__init__(connect(backend, address, seed, limits or Limits(), Journal()))
+            return
+        existing = Path(path).expanduser()
+        fresh = not existing.exists() or (existing.is_file() and not existing.stat().st_size)
+        file = (
+            RunFile.create(path, "", overwrite=existing.exists())
+            if fresh
+            else RunFile.reopen(path, "runtime")
+        )
+        try:
+            stored = file.settings()
+            if seed is not None and stored.get("seed", seed) != seed:
+                raise UsageError(f"{path} has the seed {stored['seed']}, which cannot change.")
+            seed = stored.get("seed", 0 if seed is None else seed)
+            limits = limits or Limits(**stored.get("limits", {}))
+            journal = FileJournal(file, simulation=False)
+            link = connect(backend, address, seed, limits, journal)
+            file.set(kind="runtime", seed=seed, limits=asdict(limits))
+            self._open(link, journal, _in_this_program(read_definitions(file.query)))
+            if fresh:
+                file.publish()
+        except BaseException:
+            file.close()
+            raise
+
+    @classmethod
+    def _over(cls, link: Link, journal: FileJournal, current_code: list[Any]) -> Self:
+        runtime = cls.__new__(cls)
+        runtime._open(link, journal, current_code)
+        return runtime
+
+    def _open(self, link: Link, journal: FileJournal, current_code: list[Any]) -> None:
+        """Restore what the file holds. Its code gives way to these classes and modules."""
+        stored = read_definitions(journal.file.query)
+        cargo = link.cargo
+        replacement = cargo.definitions_of(current_code) if stored else None
+        if replacement is not None:
+            replacement.replaces = True
+            number = journal.last_number + 1
+            journal.replacement = Logged(number, replacement, p.encode(replacement), p.Outcome())
+        definitions = [x.entry for x in stored if isinstance(x.entry, p.Define)]
+        cargo.modules_sent.update(source.name for entry in definitions for source in entry.modules)
+
+        def load_stored_code() -> None:
+            modules = SentModules()
+            for entry in definitions:
+                define(entry, cargo.catalog, modules, in_host=True)
+
+        cargo.catalog.fallback = load_stored_code if definitions else None
+        super().__init__(link)
+        self._conversations = Conversations(journal.file)
+        if journal.replacement is not None:
+            logged, journal.replacement = journal.replacement, None
+            journal.append([logged])
+            link.engine.checkpoint()
+
+    def close(self) -> None:
+        """End the kernel. This also happens when the program ends."""
+        try:
+            if self._conversations is not None:
+                self._link.engine.checkpoint_at_rest()
+        finally:
+            super().close()
+
+
+def _in_this_program(stored: list[Logged]) -> list[Any]:
+    """The program's own versions of the stored classes and modules, where they may be newer."""
+    found: dict[str, Any] = {}
+    texts: dict[str, str] = {}
+    for logged in stored:
+        assert isinstance(logged.entry, p.Define)
+        for source in logged.entry.modules:
+            texts.setdefault(source.name, source.text)
+        for name in logged.entry.names:
+            thing = vars(sys.modules["__main__"]).get(name.removeprefix("__main__:"))
+            if name.startswith("__main__:") and isinstance(thing, type):
+                found[name] = thing
+    for name, text in texts.items():
+        path = getattr(sys.modules.get(name), "__file__", None)
+        if path and read_source(path) not in (None, text):
+            found[name] = sys.modules[name]
+    return list(found.values())

@@ -1,0 +1,164 @@
+CREATE TABLE settings (
+    name TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+);
+
+CREATE TABLE sources (
+    entry INTEGER NOT NULL,
+    module TEXT NOT NULL,
+    path TEXT NOT NULL,
+    text TEXT NOT NULL,
+    PRIMARY KEY (entry, module)
+);
+
+CREATE TABLE entries (
+    number INTEGER PRIMARY KEY,
+    tick INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    author TEXT NOT NULL,
+    text TEXT NOT NULL,
+    output TEXT NOT NULL,
+    error TEXT,
+    effects TEXT,
+    outcome BLOB NOT NULL,
+    message BLOB NOT NULL
+);
+CREATE INDEX definitions ON entries (number) WHERE kind = 'Define';
+
+CREATE TABLE open_tick (
+    entry INTEGER PRIMARY KEY,
+    value BLOB NOT NULL
+);
+
+CREATE TABLE ticks (
+    tick INTEGER PRIMARY KEY,
+    entry INTEGER NOT NULL,
+    state_hash TEXT NOT NULL,
+    agents INTEGER NOT NULL,
+    done INTEGER NOT NULL,
+    cells INTEGER NOT NULL,
+    failed_cells INTEGER NOT NULL,
+    roots TEXT NOT NULL,
+    scene TEXT
+);
+
+CREATE TABLE metrics (
+    tick INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    value,
+    UNIQUE (tick, name)
+);
+
+CREATE TABLE problems (
+    tick INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    agent TEXT NOT NULL,
+    message TEXT NOT NULL,
+    PRIMARY KEY (tick, position)
+);
+
+CREATE TABLE interventions (
+    tick INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    code TEXT NOT NULL,
+    PRIMARY KEY (tick, position)
+);
+
+CREATE TABLE inherited (
+    position INTEGER PRIMARY KEY,
+    tick INTEGER NOT NULL,
+    message BLOB NOT NULL
+);
+
+CREATE TABLE texts (
+    id INTEGER PRIMARY KEY,
+    text TEXT NOT NULL
+);
+
+CREATE TABLE messages (
+    id INTEGER PRIMARY KEY,
+    parent INTEGER REFERENCES messages,
+    role TEXT NOT NULL,
+    text TEXT NOT NULL
+);
+
+CREATE TABLE calls (
+    id INTEGER PRIMARY KEY,
+    tick INTEGER NOT NULL,
+    agent TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    model TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    system INTEGER REFERENCES texts,
+    prompt INTEGER REFERENCES messages,
+    schema INTEGER REFERENCES texts,
+    reply TEXT NOT NULL,
+    reused INTEGER NOT NULL
+);
+
+CREATE TABLE spare_replies (
+    tick INTEGER NOT NULL,
+    agent TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    digest TEXT NOT NULL,
+    reply TEXT NOT NULL,
+    PRIMARY KEY (tick, agent, number, digest)
+);
+
+CREATE TABLE minds (
+    agent TEXT NOT NULL,
+    entry INTEGER NOT NULL,
+    message INTEGER REFERENCES messages,
+    state TEXT NOT NULL,
+    PRIMARY KEY (agent, entry)
+);
+
+CREATE TABLE sessions (
+    name TEXT PRIMARY KEY,
+    ttl REAL,
+    last_used REAL NOT NULL
+);
+
+CREATE TABLE checkpoints (
+    entry INTEGER PRIMARY KEY,
+    tick INTEGER NOT NULL,
+    whole INTEGER NOT NULL,
+    entities TEXT NOT NULL,
+    rest BLOB NOT NULL
+);
+
+CREATE VIEW cells AS
+SELECT number, tick, author, text AS code, error IS NULL AS ok, output, error
+FROM entries WHERE kind IN ('Cell', 'RefCell', 'Reveal');
+
+CREATE VIEW observations AS
+SELECT number, tick, author, text FROM entries WHERE kind = 'Observe' AND text != '';
+
+CREATE VIEW changes AS
+SELECT number AS entry, tick, author,
+    json_extract(c.value, '$[0]') AS entity_id,
+    json_extract(effects, '$[3]."' || json_extract(c.value, '$[0]') || '"') AS entity,
+    json_extract(c.value, '$[1]') AS field,
+    json_extract(c.value, '$[3]') AS old,
+    json_extract(c.value, '$[4]') AS new,
+    nullif(json_extract(c.value, '$[5]'), '[]') AS edits
+FROM entries, json_each(effects, '$[0]') AS c;
+
+CREATE VIEW reads AS
+SELECT number AS entry, tick, author,
+    json_extract(r.value, '$[0]') AS entity_id,
+    json_extract(effects, '$[3]."' || json_extract(r.value, '$[0]') || '"') AS entity,
+    json_extract(r.value, '$[1]') AS field,
+    json_extract(r.value, '$[3]') AS written_by,
+    json_extract(r.value, '$[4]') AS writer
+FROM entries, json_each(effects, '$[2]') AS r;
+
+CREATE VIEW replies AS
+SELECT id, tick, agent, number, model, reused,
+    json_extract(reply, '$.text') AS text,
+    json_extract(reply, '$.reasoning') AS reasoning,
+    json_extract(reply, '$.error') AS error,
+    json_extract(reply, '$.prompt_tokens') AS prompt_tokens,
+    json_extract(reply, '$.completion_tokens') AS completion_tokens,
+    json_extract(reply, '$.cached_tokens') AS cached_tokens
+FROM calls;

@@ -1,0 +1,161 @@
+"""Traces a field back: who wrote it, and whose writes they had read."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import re
+import sqlite3
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from townsim.errors import UsageError
+from townsim.runs.entries import decode_effects
+from townsim.runs.history import Picture
+from townsim.runtime.results import Change, describe_change, plain_decoder
+from townsim.state.changes import NO_CHANGES, ChangeSet, FieldChange
+from townsim.state.decoding import PlainDecoder
+from townsim.state.rights import WORLD
+
+MAX_CAUSES = 4
+"""The writes followed from each cell: other agents' before the world's, and the latest first."""
+
+_HOOKS = {"Setup": "setup()", "Step": "step()", "BeginTick": "the clock", "Inject": "inject()"}
+_STEP = re.compile(r"\.(\w+)|\[([^\]]+)\]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Write:
+    """A cell, hook or injection, with those of its changes that matter here."""
+
+    entry: int
+    tick: int
+    author: str
+    code: str
+    changes: list[Change]
+    causes: list[Write] = field(default_factory=list)
+    """Earlier writes that it, or its author's observation in that tick, had read."""
+    more_causes: int = 0
+    """How many more there were."""
+
+
+class _Id(NamedTuple):
+    number: int
+
+
+def _unknown(what: str, name: str, known: list[str]) -> UsageError:
+    near = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {near[0]}?" if near else f"There is: {', '.join(known[:12])}."
+    return UsageError(f"{what}. {hint}")
+
+
+def locate(picture: Picture, names: dict[str, int], path: str) -> tuple[int, str, list[Any]]:
+    """The entity and field that a path ends in, and the keys that follow inside the field."""
+    labels = {label: n for n, label in picture.labels.items() if n in picture.fields} | names
+    starts = [name for name in labels if path == name or path.startswith((f"{name}.", f"{name}["))]
+    if not starts:
+        name = re.split(r"[.\[]", path)[0]
+        raise _unknown(f"there is no entity named {name!r}", name, [*names, *labels])
+    root = max(starts, key=len)
+    value: Any = _Id(labels[root])
+    found: tuple[int, str, list[Any]] | None = None
+    at = len(root)
+    while at < len(path):
+        step = _STEP.match(path, at)
+        if step is None:
+            raise UsageError(f"{path} is not a path such as {root}.name or {root}.items[0].")
+        if isinstance(value, _Id):
+            fields, name = picture.fields[value.number], step[1] or step[2]
+            if name not in fields:
+                raise _unknown(f"{path[:at]} has no field {name}", name, list(fields))
+            found, value = (value.number, name, []), PlainDecoder(_Id).decode(fields[name])
+        else:
+            try:
+                key = step[1] or _literal(step[2])
+                value = value[key]
+            except (LookupError, TypeError):
+                raise UsageError(f"{path[:at]} has no {step[0].removeprefix('.')}.") from None
+            assert found is not None
+            found[2].append(key)
+        at = step.end()
+    if found is None:
+        fields = picture.fields[value.number]
+        raise UsageError(f"name a field of {root}: {', '.join(fields)}.")
+    return found
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text  # the shell took the quotes
+
+
+def _touches(change: FieldChange, keys: list[Any], effects: ChangeSet) -> bool:
+    decode = plain_decoder(effects.labels)
+    if not keys:
+        return True
+    if change.edits:
+        inside = (e.path or ([e.key] if e.op in ("put", "drop") else []) for e in change.edits)
+        return type(keys[0]) is int or any(not p or decode(p[0]) == keys[0] for p in inside)
+    old, new = decode(change.old), decode(change.new)
+    try:
+        for key in keys:
+            old, new = old[key], new[key]
+    except (LookupError, TypeError):
+        return True
+    return repr(old) != repr(new)
+
+
+class Tracer:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self.db = db
+
+    def last_write(self, target: tuple[int, str, list[Any]], until: int, depth: int) -> Write:
+        entity, name, keys = target
+        rows = self.db.execute(
+            "SELECT number, effects FROM entries WHERE number <= ? AND kind != 'Observe' "
+            "AND instr(effects, ?) ORDER BY number DESC",
+            (until, f'[{entity},"{name}",'),
+        )
+        for number, text in rows:
+            effects = decode_effects(text)
+            for change in effects.changes:
+                if (change.entity, change.field) == (entity, name) and _touches(
+                    change, keys, effects
+                ):
+                    return self._write(number, {(entity, name)}, depth)
+        raise UsageError(f"no write to {name} is on record.")
+
+    def _write(self, number: int, wanted: set[tuple[int, str]], depth: int) -> Write:
+        tick, kind, author, code, text = self.db.execute(
+            "SELECT tick, kind, author, text, effects FROM entries WHERE number = ?", (number,)
+        ).fetchone()
+        effects = decode_effects(text) if text else NO_CHANGES
+        reads = list(effects.reads)
+        if kind in ("Cell", "Reveal"):
+            for (seen,) in self.db.execute(
+                "SELECT effects FROM entries WHERE number < :number AND author = :author "
+                "AND effects IS NOT NULL AND tick = :tick "
+                "AND number > (SELECT entry FROM ticks WHERE tick = :tick - 1)",
+                {"number": number, "author": author, "tick": tick},
+            ):
+                reads.extend(decode_effects(seen).reads)
+        read_from: dict[tuple[bool, bool, int], set[tuple[int, str]]] = {}
+        for read in reads:
+            rank = (read.author == author, read.author == WORLD.name, -read.entry)
+            read_from.setdefault(rank, set()).add((read.entity, read.field))
+        followed = sorted(read_from)[: MAX_CAUSES if depth else 0]
+        return Write(
+            entry=number,
+            tick=tick,
+            author=author,
+            code=_HOOKS.get(kind, code),
+            changes=[
+                describe_change(change, author, effects.labels)
+                for change in effects.changes
+                if (change.entity, change.field) in wanted
+            ],
+            causes=[self._write(-rank[2], read_from[rank], depth - 1) for rank in followed],
+            more_causes=len(read_from) - len(followed),
+        )
