@@ -58,7 +58,8 @@ def test_a_session_is_found_again_by_name_and_loses_its_variables_when_closed(sh
     first = shared.session("cy", start=4)
     assert shared.session("cy").execute("start").output == "4\n"
     first.close()
-    assert "no session named 'cy'" in first.execute("1").error
+    with pytest.raises(UsageError, match="'cy' has been closed"):
+        first.execute("1")
     assert shared.session("cy").execute("start").error.kind == "NameError"
 
 
