@@ -104,7 +104,8 @@ def test_the_pace_holds_a_tick_and_ctrl_c_gives_the_terminal_back(cli):
     screen.finish(status=1)
     assert "tick 1/48" in screen.frames[-1]
     assert "Stopped after" in screen.ending
-    assert screen.data.rindex(b"\x1b[?25h") > screen.data.rindex(b"\x1b[?25l")
+    for mode in (b"\x1b[?25", b"\x1b[?7"):  # the cursor, and wrapping
+        assert screen.data.rindex(mode + b"h") > screen.data.rindex(mode + b"l")
 
 
 def test_a_mistake_leaves_one_line_on_the_terminal(cli):

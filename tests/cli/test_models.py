@@ -86,6 +86,7 @@ def test_a_server_that_is_lost_later_stops_the_run(cli):
 def test_show_prompt_prints_what_would_be_sent_and_needs_no_server(cli):
     flags = [cli.village(), "--agents", 1, "--ticks", 1, "--model", "m", "--interface", "choice"]
     shown = cli("run", *flags, "--show-prompt", "farmer0").stdout
+    assert not list(cli.folder.rglob("*.db"))
     with FakeServer(lambda body: "{}") as server:
         cli.json(*flags, "--base-url", server.url)
     first = server.requests[0]

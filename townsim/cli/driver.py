@@ -10,7 +10,7 @@ from townsim.cli.display import Display, JsonDisplay, Opening, PlainDisplay
 from townsim.cli.models import Models
 from townsim.cli.outcome import Outcome
 from townsim.cli.plan import Plan
-from townsim.cli.roster import roster_of
+from townsim.cli.roster import Roster, roster_of
 from townsim.cli.story import Story
 from townsim.errors import ModelUnavailable, TownsimError, UsageError
 from townsim.orchestrator.reports import TickReport
@@ -72,9 +72,11 @@ def _play(plan: Plan, simulation: Simulation, display: Display, outcome: Outcome
     try:
         for tick, code in plan.interventions:
             simulation.at(tick, code)
-        display.begin(_opening(plan, simulation))
+        outcome.roster = roster_of(simulation)
+        display.begin(_opening(plan, simulation, outcome.roster))
         summary = simulation.run(plan.ticks, on_tick=on_tick)
         plan.models.check_answered()
+        outcome.roster = roster_of(simulation)  # not after a stop, when the kernel may be gone
         for tick, _ in plan.interventions:
             if tick > summary.ticks:
                 logging.getLogger("townsim").warning("the world was done before --at %d.", tick)
@@ -88,19 +90,17 @@ def _play(plan: Plan, simulation: Simulation, display: Display, outcome: Outcome
     finally:
         process.ignore_interrupts()
         outcome.summary = simulation.summary
-        outcome.roster = roster_of(simulation._players, plan.models)
 
 
-def _opening(plan: Plan, simulation: Simulation) -> Opening:
+def _opening(plan: Plan, simulation: Simulation, roster: Roster) -> Opening:
     now = simulation.summary
     report = TickReport(
         tick=now.ticks,
         state_hash=now.state_hash,
         metrics=now.metrics,
         agents=now.agents,
-        scene=simulation._measures.scene,
+        scene=simulation._standing.measures.scene,
     )
-    roster = roster_of(simulation._players, plan.models)
     return Opening(report=report, last_tick=now.ticks + plan.ticks, roster=roster)
 
 

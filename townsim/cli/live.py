@@ -20,6 +20,8 @@ from townsim.orchestrator.reports import TickReport
 _FRAMES_PER_SECOND = 12
 _WALKING_SHARE, _LONGEST_WALK = 0.45, 1.5
 _LONGEST_MESSAGE = 600
+# Terminals disagree on the width of some scripts, and a line that wrapped would scroll the view.
+_WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
 
 
 class LiveDisplay:
@@ -47,6 +49,7 @@ class LiveDisplay:
             redirect_stdout=False,
             redirect_stderr=False,
         )
+        self._console.file.write(_WRAP_OFF)
         self._live.start(refresh=True)
 
     def begin(self, opening: Opening) -> None:
@@ -82,6 +85,7 @@ class LiveDisplay:
     def close(self) -> None:
         if self._live is not None:
             self._live.stop()
+            print(_WRAP_ON, end="", file=self._console.file, flush=True)
 
     def end(self, outcome: Outcome) -> None:
         for title, lines in outcome.sections(recap=True):

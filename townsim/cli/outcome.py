@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from townsim.agents.model import Usage
 from townsim.cli.models import Models
 from townsim.cli.roster import Roster
 from townsim.cli.story import Story
@@ -16,18 +15,7 @@ from townsim.orchestrator.reports import Summary
 
 _MOST_NEWS = 40
 _MOST_MESSAGES = 3
-
-NOT_STARTED = Summary(
-    ticks=0,
-    agents=0,
-    cells=0,
-    failed_cells=0,
-    problems=0,
-    usage=Usage(),
-    state_hash="",
-    metrics={},
-    done=False,
-)
+_COUNTS = ("ticks", "agents", "cells", "failed_cells", "problems")
 
 Line = tuple[str, str]
 """Text, and the style that a terminal gives it."""
@@ -37,7 +25,8 @@ Line = tuple[str, str]
 class Outcome:
     story: Story
     models: Models
-    summary: Summary = NOT_STARTED
+    summary: Summary | None = None
+    """None if it stopped before the world was set up."""
     roster: Roster = field(default_factory=Roster)
     reason: str | None = None
     """Why it stopped early."""
@@ -45,18 +34,15 @@ class Outcome:
 
     def as_json(self) -> str:
         summary = self.summary
+        metrics = summary.metrics if summary else {}
         fields: dict[str, Any] = {
             "status": "finished" if self.reason is None else "stopped",
-            "ticks": summary.ticks,
-            "agents": summary.agents,
-            "cells": summary.cells,
-            "failed_cells": summary.failed_cells,
-            "problems": summary.problems,
+            **{name: getattr(summary, name) if summary else 0 for name in _COUNTS},
             "rule_based": self.roster.rule_based,
             "model_calls": self.models.calls,
             "tokens": self.models.usage.tokens,
-            "state_hash": summary.state_hash or None,
-            "metrics": {k: v if math.isfinite(v) else None for k, v in summary.metrics.items()},
+            "state_hash": summary.state_hash if summary else None,
+            "metrics": {k: v if math.isfinite(v) else None for k, v in metrics.items()},
         }
         if self.reason is not None:
             fields["reason"] = self.reason
@@ -77,9 +63,10 @@ class Outcome:
             yield "Warnings", [(line, "yellow") for line in story.warnings]
         yield "Failed cells", [(line, "red") for line in _commonest(story.failures)]
         yield "Problems (no cell was sent)", [(line, "yellow") for line in self.troubles()]
-        ending = "Finished" if self.reason is None else "Stopped"
-        why = ", as the world is done" if self.summary.done else ""
-        yield f"{ending} after {count(self.summary.ticks, 'tick')}{why}", list(self._totals())
+        if (summary := self.summary) is not None:
+            ending = "Finished" if self.reason is None else "Stopped"
+            why = ", as the world is done" if summary.done else ""
+            yield f"{ending} after {count(summary.ticks, 'tick')}{why}", list(self._totals(summary))
 
     def _news(self) -> list[Line]:
         news = self.story.news
@@ -89,8 +76,8 @@ class Outcome:
             lines[half:-half] = [(f"… and {len(news) - _MOST_NEWS:,} more …", "dim")]
         return lines
 
-    def _totals(self) -> Iterator[Line]:
-        summary, usage = self.summary, self.models.usage
+    def _totals(self, summary: Summary) -> Iterator[Line]:
+        usage = self.models.usage
         totals = [
             count(summary.agents, "agent"),
             f"{count(summary.cells, 'cell')}, {summary.failed_cells:,} failed",
@@ -101,9 +88,8 @@ class Outcome:
         yield " · ".join(totals), ""
         if summary.metrics:
             yield metrics_line(summary.metrics), ""
-        if summary.state_hash:
-            yield f"state hash {summary.state_hash}", "dim"
-            yield self.roster.text, "yellow" if self.roster.rule_based else ""
+        yield f"state hash {summary.state_hash}", "dim"
+        yield self.roster.text, "yellow" if self.roster.rule_based else ""
         if self.roster.rule_based and not self.roster.has_model and self.try_with_model:
             yield "To try a model, name it and its server (such as http://127.0.0.1:8080/v1):", ""
             yield self.try_with_model, "bold"

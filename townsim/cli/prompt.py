@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from townsim.cli import process
 from townsim.cli.models import Models
@@ -14,7 +16,8 @@ def print_prompt(flags: RunFlags, name: str, *, as_json: bool) -> int:
     out = process.reserve_stdout()
     if flags.backend == "ray" and flags.address is None:
         flags = replace(flags, backend="process")  # the same prompt, seconds sooner
-    with flags.starter(find_world(flags.world), Models())() as simulation:
+    start = flags.starter(find_world(flags.world), Models())
+    with TemporaryDirectory() as folder, start(out=Path(folder, "run.db")) as simulation:
         request = simulation.prompt(name)
     if any(tick == 1 for tick, _ in flags.interventions):
         process.complain("this is the prompt without --at 1. Use --set to change the start.")

@@ -3,9 +3,8 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from townsim.cli.models import Models
 from townsim.kernel.protocol import Player
-from townsim.orchestrator.casting import Casting
+from townsim.orchestrator.simulation import Simulation
 
 _MOST_NAMES = 3
 
@@ -17,8 +16,8 @@ class Roster:
     text: str = ""
 
 
-def roster_of(players: list[Player], models: Models) -> Roster:
-    casting = Casting(models.cast)
+def roster_of(simulation: Simulation) -> Roster:
+    players, casting = simulation._troupe.players(), simulation._troupe.casting
     groups: dict[str | None, list[Player]] = defaultdict(list)
     for player in players:
         model = casting.model_for(player, lambda: None)

@@ -57,7 +57,7 @@ class RunFlags:
             try_with_model=with_model(self.world),
         )
 
-    def starter(self, world: type[World], models: Models) -> Callable[[], Simulation]:
+    def starter(self, world: type[World], models: Models) -> Callable[..., Simulation]:
         settings, agents = read_settings(world, self.assignments), self.agents
         if self.personas is not None:
             from townsim.worlds.town import load_personas
