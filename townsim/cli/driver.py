@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import msgspec
+
 from townsim.cli import process
 from townsim.cli.display import Display, JsonDisplay, Opening, PlainDisplay
 from townsim.cli.models import Models
@@ -15,6 +17,7 @@ from townsim.cli.story import Story
 from townsim.errors import ModelUnavailable, TownsimError, UsageError
 from townsim.orchestrator.reports import TickReport
 from townsim.orchestrator.simulation import Simulation
+from townsim.state.scene import Scene
 
 _PATIENCE = 10
 """Calls that a model may refuse, without one reply, before the run is given up."""
@@ -99,9 +102,18 @@ def _opening(plan: Plan, simulation: Simulation, roster: Roster) -> Opening:
         state_hash=now.state_hash,
         metrics=now.metrics,
         agents=now.agents,
-        scene=simulation._standing.measures.scene,
+        scene=_scene(simulation),
     )
     return Opening(report=report, last_tick=now.ticks + plan.ticks, roster=roster)
+
+
+def _scene(simulation: Simulation) -> Scene | None:
+    """So that there is a map to look at while the models think about their first tick."""
+    [(stored,)] = simulation._file.query("SELECT scene FROM ticks ORDER BY tick DESC LIMIT 1")
+    try:
+        return msgspec.json.decode(stored, type=Scene) if stored else None
+    except msgspec.DecodeError:  # a position that is not a finite number
+        return None
 
 
 @contextmanager
