@@ -1,12 +1,12 @@
 """`Agent`: a model that does tasks by running cells in a session."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from townsim.agents import prompts
-from townsim.agents.blocking import block_on
 from townsim.agents.events import Answer, CellRan, Event, Replied, Stopped, StopReason, TextArrived
 from townsim.agents.mind import Interface, Mind, Move, check_interface, check_model, complete
 from townsim.agents.model import Model, Reply, Request, Usage
@@ -16,13 +16,13 @@ from townsim.kernel import protocol as p
 from townsim.kernel.describe import value_classes
 from townsim.kernel.offers import json_schema
 from townsim.runs.lasting import Runtime
+from townsim.runtime.blocking import block_on
+from townsim.runtime.bridges import bridge_of
 from townsim.runtime.link import check_type, value_of
 from townsim.runtime.ref import Address
-from townsim.runtime.results import CellResult
 from townsim.runtime.roster import Lease
+from townsim.runtime.switchboard import Blocking, directly
 from townsim.state.arguments import TypeCheck, type_text
-
-T = TypeVar("T")
 
 MAX_UNUSABLE = 3
 """Replies in a row that hold nothing to run, before the agent gives up."""
@@ -33,10 +33,27 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
 
 
+def _by_name(tools: Any) -> dict[str, Callable[..., Any]]:
+    if callable(tools):
+        raise UsageError("tools is a list of functions, even of one.")
+    named = ((getattr(tool, "__name__", ""), tool) for tool in tools)
+    found: dict[str, Callable[..., Any]] = {}
+    for name, tool in tools.items() if isinstance(tools, Mapping) else named:
+        if not callable(tool):
+            raise UsageError(f"a tool is a function, not {tool!r:.60}.")
+        if not name.isidentifier() or name.startswith("_") or name in found:
+            raise UsageError(
+                f"{tool!r:.60} needs a public name of its own. Give tools as a dict of names."
+            )
+        found[name] = tool
+    return found
+
+
 class Agent:
     """A model and the session of the same name. Each task continues the same conversation.
 
     To give it a character or variables, open that session first: `runtime.session(name, me=...)`.
+    Its cells call each of `tools` as `tools.name(...)`, and the function runs in this process.
     """
 
     def __init__(
@@ -46,16 +63,20 @@ class Agent:
         model: Model,
         runtime: Runtime,
         instructions: str = "",
+        tools: Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
         interface: Interface = "code",
         max_steps: int = 10,
     ) -> None:
         check_model(model)
         check_interface(interface)
         check_count("max_steps", max_steps)
+        functions = _by_name(tools)
         self.name = name
         self.model = model
         self.runtime = runtime
         self.session = runtime.session(name)
+        if functions:
+            runtime._link.switchboard.connect(bridge_of("tools", functions, "Tools", "", name))
         self.max_steps = max_steps
         self.usage = Usage()
         """What all its tasks have cost."""
@@ -151,7 +172,8 @@ class _Task:
         self.mind = agent._recall()
         self.link = agent.session._link
         self.returns = returns
-        self.threaded = threaded
+        self._thread = ThreadPoolExecutor(1) if threaded else None
+        self._blocking: Blocking = self._off_the_loop if threaded else directly
         self.emit = emit
         self.step = 0
         self.usage = Usage()
@@ -182,6 +204,8 @@ class _Task:
             reason, value, text = await self._steps()
         finally:
             self.agent._busy = False
+            if self._thread is not None:
+                self._thread.shutdown(wait=False)
             self.agent._save()
             # A task that the model never heard must not be done along with the next.
             self.mind.unheard = tuple(news for news in self.mind.unheard if news != self.text)
@@ -241,8 +265,8 @@ class _Task:
     async def _run(self, move: Move) -> tuple[bool, Any]:
         """Run the cell, and take its result if it finished with a good one."""
         name, code = self.agent.name, move.code or ""
-        [logged] = await self._blocking(self.link.engine.submit, [p.Cell(name, code, move.targets)])
-        result = CellResult(logged.number, name, code, logged.outcome)
+        segments = await self._blocking(self.link.engine.submit, [p.Cell(name, code, move.targets)])
+        result = await self.link.switchboard.finish(segments, self._blocking)
         self.mind.tell(prompts.report(result))
         self._report(CellRan, result=result)
         if not result.finished:
@@ -255,9 +279,11 @@ class _Task:
             self.mind.tell(f"Your task is not over: {error}")
             return False, None
 
-    async def _blocking(self, function: Callable[..., T], *args: Any) -> T:
-        """A slow cell must not hold up the user's event loop."""
-        return await asyncio.to_thread(function, *args) if self.threaded else function(*args)
+    async def _off_the_loop(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A slow cell must not hold up the user's event loop. It is always the same thread,
+        because an inline cell can go on only in the thread where it began.
+        """
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
 
     def _report(self, kind: Callable[..., Event], **details: Any) -> None:
         if self.emit is not None:

@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from townsim.agents import prompts
-from townsim.agents.blocking import block_on
 from townsim.agents.mind import Mind, Move
 from townsim.agents.model import Model, Reply, Request
 from townsim.errors import ModelError, ModelUnavailable, UsageError, WorldError
 from townsim.kernel import protocol as p
+from townsim.kernel.kernel import author_of
 from townsim.kernel.seeding import digest
 from townsim.orchestrator.reports import TickReport
 from townsim.orchestrator.tape import Tape
+from townsim.runtime.blocking import block_on
 from townsim.runtime.journal import Logged
 from townsim.runtime.results import CellResult
+from townsim.runtime.switchboard import Switchboard, all_of, directly, result_of, waits
 
 T = TypeVar("T")
 
@@ -63,8 +65,18 @@ def opening_words(tick: int, briefing: p.Briefing) -> str:
 
 
 class Lockstep:
-    def __init__(self, tape: Tape, ask: Ask, *, tick: int, seed: int, max_steps: int) -> None:
+    def __init__(
+        self,
+        tape: Tape,
+        switchboard: Switchboard,
+        ask: Ask,
+        *,
+        tick: int,
+        seed: int,
+        max_steps: int,
+    ) -> None:
         self.tape = tape
+        self.switchboard = switchboard
         self.ask = ask
         self.tick = tick
         self.seed = seed
@@ -116,16 +128,28 @@ class Lockstep:
         self.output.append(logged.outcome.output)
         return hook_value(logged, kind)
 
-    def _result(self, logged: Logged) -> CellResult:
-        entry = logged.entry
-        assert isinstance(entry, p.Cell | p.Reveal)
-        self.cells.append(CellResult(logged.number, entry.session, entry.source, logged.outcome))
-        return self.cells[-1]
+    def _run(self, cells: Sequence[p.Cell | p.Reveal]) -> list[CellResult]:
+        """Cells that call out go on in rounds, in the same order, however quick each call is."""
+        everyone = [[logged] for logged in self.tape.submit(cells)]
+        while waiting := [segments for segments in everyone if waits(segments[-1])]:
+            alone = len(waiting) == 1
+            answers = block_on(all_of([self._answer(s[-1], alone=alone) for s in waiting]))
+            for segments, logged in zip(waiting, self.tape.submit(answers), strict=True):
+                segments.append(logged)
+        results = [result_of(segments) for segments in everyone]
+        self.cells.extend(results)
+        return results
+
+    async def _answer(self, waiting: Logged, *, alone: bool) -> p.Answer:
+        recorded = p.Answer(author_of(waiting.entry), 0)
+        if self.tape.has_next(recorded):
+            return recorded
+        return await self.switchboard.answer(waiting, directly, alone=alone)
 
     def _intervene(self, code: str) -> None:
         cell = p.Cell(p.ORCHESTRATOR, code, scheduled=True)
         already_told = self.tape.has_next(cell)
-        error = self._result(self.tape.submit([cell])[0]).error
+        error = self._run([cell])[0].error
         if error is not None and not already_told:
             raise intervention_failed(f"the intervention at tick {self.tick}", error)
 
@@ -171,10 +195,9 @@ class Lockstep:
                 turn.seat.mind.tell("" if move.problem else NO_CODE)
                 again.add(name)
         by_name = {turn.seat.name: turn for turn in turns}
-        for logged in self.tape.submit(list(cells.values())):
-            result = self._result(logged)
+        for result in self._run(list(cells.values())):
             turn = by_name[result.author]
-            if self.sealed and result.ok:
+            if self.sealed and (result.ok or result.segments > 1):
                 turn.sealed_code.append(result.code)
             if turn.seat.model is not None:
                 turn.seat.mind.tell(prompts.report(result, sealed=self.sealed))
@@ -205,7 +228,6 @@ class Lockstep:
         revealed = {turn.seat.name for turn in chosen}
         # The moves take the place of the cells that chose them.
         self.cells = [cell for cell in self.cells if not (cell.ok and cell.author in revealed)]
-        for turn, logged in zip(chosen, self.tape.submit(entries), strict=True):
-            result = self._result(logged)
+        for turn, result in zip(chosen, self._run(entries), strict=True):
             if turn.seat.model is not None:
                 turn.seat.mind.tell(prompts.report(result))

@@ -158,11 +158,12 @@ def _compare_all(
             for old, new in zip(batch, engine.submit([x.entry for x in batch]), strict=True):
                 found = _compare(old, new.outcome, state_hash, notes, db)
                 if found is not None:
-                    [(at,)] = query("SELECT tick FROM entries WHERE number = ?", old.number)
-                    code = getattr(old.entry, "source", None) or _HOOKS.get(type(old.entry))
+                    cell = old.entry.cell if isinstance(old.entry, p.Answer) else old.number
+                    [(at, text)] = query("SELECT tick, text FROM entries WHERE number = ?", cell)
+                    code = _HOOKS.get(type(old.entry), text)
                     return tick - 1, Difference(
                         tick=at,
-                        cell=old.number,
+                        cell=cell,
                         author=author_of(old.entry),
                         code=code or type(old.entry).__name__,
                         field=found[0],
@@ -182,7 +183,7 @@ def _runs(entries: Iterator[Logged]) -> Iterator[list[Logged]]:
 
     def skipped(logged: Logged) -> bool:
         failure = logged.outcome.failure
-        is_cell = isinstance(logged.entry, p.Cell | p.RefCell | p.Reveal)
+        is_cell = isinstance(logged.entry, p.Cell | p.Answer | p.RefCell | p.Reveal)
         return isinstance(logged.entry, p.Define) or bool(
             failure and (failure.stopped or not is_cell)
         )

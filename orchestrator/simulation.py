@@ -321,7 +321,12 @@ class Simulation:
         self._interrupted = True
         self._ledger.begin(tick)
         lockstep = Lockstep(
-            self._tape, ask, tick=tick, seed=stored["seed"], max_steps=stored["max_steps"]
+            self._tape,
+            self._link.switchboard,
+            ask,
+            tick=tick,
+            seed=stored["seed"],
+            max_steps=stored["max_steps"],
         )
         report, survey = lockstep.play(self._logbook.interventions(tick), self._troupe.seats)
         measures = hook_value(survey, p.Measures)
@@ -337,9 +342,14 @@ class Simulation:
     def _inherit(self) -> None:
         """Do what the parent's orchestrator did at this point between ticks."""
         for position, entry in self._logbook.inherited(self.tick):
-            [logged] = self._link.engine.submit([entry], partial(self._logbook.settle, position))
-            if (failure := logged.outcome.failure) is not None:
-                log.warning("An edit of the parent run failed in this fork: %s", failure.message)
+            settle = partial(self._logbook.settle, position)
+            if isinstance(entry, p.Cell):
+                error: str | None = self._link.switchboard.run(entry, settle).error
+            else:
+                failure = self._link.engine.submit([entry], settle)[0].outcome.failure
+                error = None if failure is None else failure.message
+            if error is not None:
+                log.warning("An edit of the parent run failed in this fork: %s", error)
 
     def _check_open(self) -> None:
         self._link.engine.check_open()

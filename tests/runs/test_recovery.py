@@ -115,7 +115,7 @@ def test_the_recorded_changes_win_over_a_cell_that_goes_another_way(caplog):
     with rig.rt, caplog.at_level(logging.WARNING, "townsim"):
         admin = rig.rt.session("admin", admin=True)
         admin.execute(
-            "fair.luck = random.SystemRandom().random(); fair.traders.append(type(fair.traders[0])(name='new'))"
+            "fair.luck = random.SystemRandom().random(); fair.traders += [Trader(name='new')]"
         )
         rig.ada.execute("me.give(fair.traders[3], 4)")
         luck = rig.fair.luck

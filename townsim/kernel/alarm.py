@@ -52,6 +52,10 @@ class Alarm:
                 self._watcher = threading.Thread(target=self._watch, daemon=True)
                 self._watcher.start()
 
+    @property
+    def remaining(self) -> float:
+        return 0 if self._deadline is None else max(self._deadline - time.monotonic(), 1e-3)
+
     def disarm(self) -> None:
         deadline, self._deadline = self._deadline, None
         if self._by_signal:

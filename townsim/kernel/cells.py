@@ -1,33 +1,27 @@
-"""Runs a session's cells."""
+"""Runs sessions' cells, and holds those that are waiting for the host."""
 
 import builtins
-import inspect
 import sys
-from collections.abc import Coroutine
-from functools import lru_cache
 from types import CodeType
 from typing import Any, NoReturn
 
-from townsim.errors import Refused
+from townsim.errors import Refused, UsageError
+from townsim.kernel import protocol as p
+from townsim.kernel import variables
 from townsim.kernel.alarm import OutOfTime
-from townsim.kernel.compiling import RESUME, SHOW, compile_cell
+from townsim.kernel.awaiting import AWAITABLE, DEFER, awaitable, defer
+from townsim.kernel.calling import Stack, no_running_loop
+from townsim.kernel.cell_run import CellRun, Finished, aftermath
+from townsim.kernel.compiling import RESUME, SHOW, names_in
 from townsim.kernel.describe import Describer
 from townsim.kernel.explain import cell_failure
 from townsim.kernel.moves import Moves
-from townsim.kernel.pickling import global_names
-from townsim.kernel.protocol import ANSWER, Cell, Failure, Outcome, Reveal
-from townsim.kernel.runner import Runner, active, with_notes
+from townsim.kernel.proxies import dispatcher
+from townsim.kernel.runner import Runner, active
 from townsim.kernel.seeding import seed_numpy
 from townsim.kernel.sessions import Session, Sessions
-from townsim.state.rights import CELL_MODULE, authority
-from townsim.state.transaction import Transaction
-
-UNCHANGED = "The world is unchanged."
-DISCARDED = "The world is unchanged, and the variables that this cell set are discarded."
-
-
-class _Finished(BaseException):
-    """Not an `Exception`, so that ordinary handlers let it pass."""
+from townsim.kernel.transfer import Transfer
+from townsim.state.rights import authority
 
 
 class Cells:
@@ -36,82 +30,72 @@ class Cells:
         self.sessions = Sessions(
             {
                 "finish": self._finish,
+                "variables": self._variables,
+                "drop": self._drop,
                 "__import__": self._import,
                 SHOW: _show,
-                RESUME: self._resume,
+                RESUME: self.resume_stop,
+                DEFER: defer,
+                AWAITABLE: awaitable,
             }
         )
+        self.transfer = Transfer(runner.store, self.sessions)
+        self.waiting: dict[int, CellRun] = {}
         self._describer = Describer(runner.store, self.sessions)
-        self._answer: list[Any] = []
+        # Freeing a stack would run its `finally` blocks, with no clock and no transaction.
+        self._abandoned: list[CellRun] = []
 
     def count(self, session: Session) -> None:
-        """Give the session's next cell its own random numbers."""
+        """Give the session's next segment its own random numbers."""
         tick, count = session.count
         session.count = (self.runner.tick, count + 1 if tick == self.runner.tick else 1)
         self.runner.reseed(session.name, session.count[1])
 
-    def run(self, cell: Cell) -> Outcome:
-        session = self.sessions[cell.session]
-        namespace, count = session.namespace, session.count
-        before = namespace.copy()
-        moves: Moves | None = None
+    def run(self, cell: p.Cell) -> p.Outcome:
+        run = CellRun(self, cell)
+        if not self.sessions.can_call_out:
+            return run.run()
+        run.stack = Stack(run.run)
+        return self._enter(run)
 
-        def work(txn: Transaction) -> None:
-            nonlocal moves
-            code = compile_cell(cell.source)
-            self._provide_classes(session, code)
-            namespace.update((name, txn.store.entity(n)) for name, n in cell.targets.items())
-            if cell.sealed:
-                moves = Moves(self.runner, session, txn)
-                moves.make_earlier()
-            self.count(session)
-            self.evaluate(code, namespace)
+    def answer(self, entry: p.Answer) -> p.Outcome:
+        run = self.waiting.get(entry.cell)
+        if run is None:
+            raise UsageError(f"cell {entry.cell} is not waiting for an answer.")
+        if entry.results and self.sessions.all.get(entry.session) is run.session:
+            return self._enter(run, entry)
+        self.abandon(entry.cell)
+        left = aftermath(stopped=False, called_out=True).replace("did happen", "may have happened")
+        message = f"Stopped: the outcome of a call out was lost. {left}"
+        run.session.notices.append(f"`{run.cell.source[:60]}` did not reach its end. {message}")
+        return p.Outcome(p.Failure("OutcomeLost", message))
 
-        def explain(error: BaseException) -> Failure:
-            failure = cell_failure(error, cell.source, self.sessions.visible(session))
-            failure.message += f" {UNCHANGED} Your variables are kept."
-            return failure
-
-        self._answer = []
-        try:
-            outcome = self.runner.attempt(
-                session.rights, work, explain, self.runner.limits.time, keep=not cell.sealed
-            )
-        except KeyboardInterrupt:
-            _reset(namespace, before)
-            session.count = count
-            raise
-        for name in cell.targets:
-            namespace.pop(name, None)
-        namespace.update((name, before[name]) for name in cell.targets if name in before)
-        namespace.update(__name__=CELL_MODULE, __builtins__=session.builtins)
-        if outcome.failure is None:
-            if moves is not None:
-                session.moves = moves.chosen
-            if self._answer:
-                outcome.finished, namespace[ANSWER] = True, self._answer[0]
-        elif outcome.failure.stopped:
-            # As if it had never run, which is also all that a restored kernel could know of it.
-            _reset(namespace, before)
-            session.count = count
-            outcome.failure.message += f" {DISCARDED}"
-        self._answer = []
-        outcome.output = with_notes(outcome.output, session.notices)
-        session.notices = []
+    def _enter(self, run: CellRun, *answer: p.Answer) -> p.Outcome:
+        assert run.stack is not None
+        self.waiting.pop(run.number, None)
+        with no_running_loop():
+            outcome = run.stack.enter(*answer)
+        if isinstance(outcome.value, p.CallOut):
+            self.waiting[run.number] = run
         return outcome
 
-    def _provide_classes(self, session: Session, code: CodeType) -> None:
+    def abandon(self, number: int) -> None:
+        if number in self.waiting:
+            self._abandoned.append(self.waiting.pop(number))
+
+    def prepare(self, session: Session, cell: p.Cell, code: CodeType) -> None:
         """A class that the prompt shows becomes a variable when a cell first names it."""
         namespace = session.namespace
-        wanted = [n for n in _class_names(code) if n not in namespace and n not in session.builtins]
+        names = (name for name in names_in(code) if name[0].isupper())
+        wanted = [name for name in names if name not in namespace and name not in session.builtins]
         if wanted:
             classes = self._describer.classes(session)
             namespace.update((name, classes[name]) for name in wanted if name in classes)
 
-    def reveal(self, entry: Reveal) -> Outcome:
+    def reveal(self, entry: p.Reveal) -> p.Outcome:
         session = self.sessions[entry.session]
 
-        def explain(error: BaseException) -> Failure:
+        def explain(error: BaseException) -> p.Failure:
             failure = cell_failure(error, "", ())
             failure.message = (
                 f"When all moves were made, yours failed. {failure.message} It changed nothing."
@@ -127,27 +111,37 @@ class Cells:
         session.moves = []
         return outcome
 
-    def evaluate(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        try:
-            result = eval(code, namespace)
-            if code.co_flags & inspect.CO_COROUTINE:
-                _await(result)
-        except _Finished:
-            pass
+    def own_cell(self, helper: str) -> CellRun:
+        txn, run = active(), dispatcher.get()
+        in_world_code = txn.read_only or txn.secrets is not None
+        if (
+            not isinstance(run, CellRun)
+            or in_world_code
+            or authority(txn) is not run.session.rights
+        ):
+            raise Refused(f"call {helper}() from your own cell.")
+        return run
 
     def _finish(self, value: Any = None) -> NoReturn:
         """End your task, with a value as its result."""
-        txn = active()
-        if txn.read_only or authority(txn).name != txn.stamp.author or txn.secrets is not None:
-            raise Refused("finish() ends your own task, so call it from your own cell.")
-        self._answer = self._answer or [value]
-        raise _Finished
+        run = self.own_cell("finish")
+        run.answer = run.answer or [value]
+        raise Finished
 
-    def _resume(self) -> None:
+    def _variables(self) -> variables.Variables:
+        """Your variables, with their size and age, and what has made any of them stale."""
+        session = self.own_cell("variables").session
+        return variables.Lister(self.sessions, session, self.runner.store).all()
+
+    def _drop(self, *names: str) -> None:
+        """Remove variables, to free their memory."""
+        variables.drop(self.own_cell("drop").session, names)
+
+    def resume_stop(self) -> None:
         if self.runner.alarm.rang:
             raise OutOfTime
-        if self._answer:
-            raise _Finished
+        if getattr(dispatcher.get(), "answer", None):
+            raise Finished
 
     def _import(self, *args: Any, **kwargs: Any) -> Any:
         had_numpy = "numpy" in sys.modules
@@ -157,37 +151,6 @@ class Cells:
         return module
 
 
-@lru_cache(maxsize=2048)
-def _class_names(code: CodeType) -> tuple[str, ...]:
-    return tuple(name for name in global_names(code) if name[0].isupper())
-
-
 def _show(value: Any) -> None:
     if value is not None:
         print(repr(value))
-
-
-def _reset(namespace: dict[str, Any], content: dict[str, Any]) -> None:
-    namespace.clear()
-    namespace.update(content)
-
-
-def _await(coroutine: Coroutine[Any, Any, Any]) -> None:
-    """Run on a loop of its own, even if the host of an inline kernel is inside another."""
-    import asyncio
-
-    outer = asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
-    loop = asyncio.new_event_loop()
-    loop.set_exception_handler(lambda loop, context: None)
-    try:
-        loop.run_until_complete(coroutine)
-    finally:
-        for task in asyncio.all_tasks(loop):
-            task.cancel()
-        loop.call_soon(loop.stop)
-        try:
-            loop.run_forever()
-        finally:
-            loop.close()
-            asyncio._set_running_loop(outer)

@@ -5,6 +5,9 @@ import warnings
 from functools import lru_cache
 from types import CodeType
 
+from townsim.kernel.awaiting import mark_awaited_calls
+from townsim.kernel.pickling import global_names
+
 FILENAME = "<cell>"
 SHOW = "__show__"
 """Called with the value of a cell's last expression."""
@@ -55,5 +58,12 @@ def compile_cell(source: str) -> CodeType:
                 step.test = ast.copy_location(ast.Constant(True), step.test)
         if "try" in source or "with" in source:
             _Uncatchable().visit(tree)
+        if "await" in source or "asyncio" in source:
+            mark_awaited_calls(tree)
         code: CodeType = compile(tree, FILENAME, "exec", _FLAGS, dont_inherit=True)
     return code
+
+
+@lru_cache(maxsize=2048)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(global_names(code)))

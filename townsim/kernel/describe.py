@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from enum import Enum
 from typing import Any, get_args
 
+from townsim.kernel.aspects import Unchanging
 from townsim.kernel.sessions import Session, Sessions
 from townsim.state.actions import Action, signature_text
 from townsim.state.arguments import type_text
@@ -44,6 +45,8 @@ def callable_text(name: str, function: Any, *, method: bool = False) -> str:
 
 def name_line(name: str, value: Any, description: str) -> str:
     description = " ".join(description.split())
+    if isinstance(value, Unchanging):
+        return "\n".join(_commented(*line) for line in value.prompt_lines(name))
     if inspect.isroutine(value) or isinstance(value, type):
         keyword = "class" if isinstance(value, type) else "def"
         return _commented(

@@ -24,7 +24,7 @@ _NOT_THE_USERS = (
 )
 
 
-def _text(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     try:
         text = error.msg if isinstance(error, SyntaxError) else str(error)
     except Exception:
@@ -56,7 +56,7 @@ def _advice(error: BaseException, names: Iterable[str]) -> str:
         return " A cell cannot exit; let it end, or call finish(value)."
     if isinstance(error, RecursionError):
         return " A function calls itself without end."
-    if isinstance(error, TypeError) and re.search(r"Tracked(List|Dict|Set)", _text(error)):
+    if isinstance(error, TypeError) and re.search(r"Tracked(List|Dict|Set)", error_text(error)):
         return " That is a field's container; pass a copy, such as list(x)."
     return ""
 
@@ -69,7 +69,7 @@ def cell_failure(error: BaseException, source: str, names: Iterable[str]) -> Fai
         if frame.f_code.co_filename == FILENAME:
             line = number
             break
-    text = _text(error)
+    text = error_text(error)
     message = sentence(f"{kind}: {text}" if text else kind) + _advice(error, names)
     lines = re.split(r"\r\n?|\n", source.rstrip())
     if line is not None and len(lines) > 1 and 0 < line <= len(lines):
@@ -79,7 +79,7 @@ def cell_failure(error: BaseException, source: str, names: Iterable[str]) -> Fai
 
 def hook_failure(error: BaseException, what: str) -> Failure:
     """For the world's author: the error, and the line of their code where it arose."""
-    kind, text = type(error).__name__, " ".join(_text(error).split())
+    kind, text = type(error).__name__, " ".join(error_text(error).split())
     said = text if isinstance(error, TownsimError) else f"{kind}: {text}".removesuffix(": ")
     places = [
         (frame.f_code.co_filename, number)

@@ -7,18 +7,20 @@ from typing import Any
 from townsim.errors import TownsimError, UsageError
 from townsim.kernel import protocol as p
 from townsim.kernel import snapshots
+from townsim.kernel.cell_run import evaluate
 from townsim.kernel.cells import Cells
 from townsim.kernel.compiling import SHOW, compile_cell
 from townsim.kernel.explain import cell_failure, hook_failure
 from townsim.kernel.hooks import Hooks
+from townsim.kernel.keeper import Keeper
 from townsim.kernel.modules import SentModules
 from townsim.kernel.output import switched_streams
 from townsim.kernel.parcels import entity_class, live_part
 from townsim.kernel.pickling import Unpickler
+from townsim.kernel.proxies import proxy_for
 from townsim.kernel.redo import redo
 from townsim.kernel.runner import Runner, Work
-from townsim.kernel.sessions import check_name
-from townsim.kernel.transfer import Transfer
+from townsim.kernel.sessions import Session, check_name
 from townsim.state import adapters
 from townsim.state.catalog import Catalog
 from townsim.state.rights import WORLD, Rights
@@ -29,7 +31,7 @@ from townsim.state.world import World
 
 
 def author_of(entry: p.Entry) -> str:
-    if isinstance(entry, p.Cell | p.Reveal | p.Observe):
+    if isinstance(entry, p.Cell | p.Answer | p.Reveal | p.Observe):
         return entry.session
     by_world = isinstance(entry, p.Setup | p.BeginTick | p.Cast | p.Step | p.Survey)
     return WORLD.name if by_world else p.ORCHESTRATOR
@@ -54,12 +56,14 @@ class Kernel:
         self.runner = Runner(self.store, config.seed, config.limits)
         self.cells = Cells(self.runner)
         self.sessions = self.cells.sessions
-        self.transfer = Transfer(self.store, self.sessions)
+        self.transfer = self.cells.transfer
         self.hooks = Hooks(self.runner, self.sessions)
         self.modules = SentModules()
         self.world_name = ""
         self._handlers: dict[type, Callable[[Any], p.Outcome]] = {
             p.Cell: self.cells.run,
+            p.Answer: self.cells.answer,
+            p.Bridge: self._bridge,
             p.Reveal: self.cells.reveal,
             p.RefCell: self._ref_cell,
             p.Define: self._define,
@@ -131,16 +135,37 @@ class Kernel:
                 self.store.world = value
             elif isinstance(value, World) and value is not self.store.world:
                 raise UsageError(f"a runtime has one World, and this one has {self.world_name}.")
+            if entry.read_only:
+                keeper = self._keeper()
+                keeper.save(name, value, shared=True)
+                for why in keeper.unprotected.values():
+                    raise UsageError(f"{name} cannot be kept read-only: {why}.")
             return p.Injected(numbers, self.transfer.found(value))
 
         outcome = self._orchestrate(work)
         if outcome.failure is None:
-            [(name, value)] = arrived.items()
-            if session is not None:
-                session.give(name, value, entry.description)
-            else:
-                self._share(name, value, entry.description)
+            self._bind(session, entry, arrived[entry.name])
         return outcome
+
+    def _bridge(self, entry: p.Bridge) -> p.Outcome:
+        session = None if entry.session is None else self.sessions[entry.session]
+        self._bind(session, entry, proxy_for(entry))
+        self.sessions.can_call_out = True
+        return p.Outcome()
+
+    def _bind(self, session: Session | None, entry: p.Inject | p.Bridge, value: Any) -> None:
+        sessions, key = self.sessions, (entry.session or "", entry.name)
+        if session is not None:
+            session.give(entry.name, value, entry.description)
+        else:
+            self._share(entry.name, value, entry.description)
+        (session or sessions).versions[entry.name] = self.runner.entry
+        sessions.read_only.discard(key)
+        sessions.read_only.update([key] if getattr(entry, "read_only", False) else [])
+        sessions.fixed = None
+
+    def _keeper(self) -> Keeper:
+        return Keeper(self.sessions, self.sessions[p.ORCHESTRATOR], self.runner.limits.snapshot)
 
     def _share(self, name: str, value: Any, description: str) -> None:
         old = self.sessions.shared.get(self.world_name)
@@ -191,15 +216,18 @@ class Kernel:
 
     def _ref_cell(self, entry: p.RefCell) -> p.Outcome:
         session = self.sessions[p.ORCHESTRATOR]
+        keeper = self._keeper()
         for number in entry.released:
             self.transfer.kept.pop(number, None)
 
         def work(txn: Transaction) -> p.Injected:
             values, numbers = self.transfer.unpack(entry.values, txn)
+            for name, value in values.items():
+                keeper.save(name, value, shared=True)
             results: list[Any] = [None]
             self.cells.count(session)
             scope = {**values, "__builtins__": session.builtins, SHOW: results.append}
-            self.cells.evaluate(compile_cell(entry.source), scope)
+            evaluate(compile_cell(entry.source), scope)
             found = self.transfer.found(results[-1])
             if found.kind == "other":
                 found = p.Found("kept", number=self.runner.entry)
@@ -213,8 +241,11 @@ class Kernel:
             lambda error: cell_failure(error, entry.source, ()),
             self.runner.limits.time,
         )
-        if outcome.failure is not None and outcome.failure.stopped:
-            session.count = count
+        if outcome.failure is None:
+            self.sessions.note_changed(session, keeper.check(sealed=False), self.runner.entry)
+        elif outcome.failure.kind != p.OVERRULED:
+            keeper.roll_back(own_too=True)
+            session.count = count if outcome.failure.stopped else session.count
         return outcome
 
     def _setup(self, entry: p.Setup) -> p.Outcome:
@@ -263,6 +294,9 @@ class Kernel:
         return self._orchestrate(work, keep=False)
 
     def _save(self, query: p.Save) -> p.Outcome:
+        if self.cells.waiting:
+            return p.Outcome()  # a stack cannot be saved
+
         def work(txn: Transaction) -> p.Snapshot:
             txn.recording = False
             return snapshots.save(self.transfer, self.world_name, query.pinned)
@@ -284,6 +318,10 @@ class Kernel:
         outcome, same = redo(
             self.runner, message, author, lambda: self.handle(self.runner.entry, entry)
         )
+        if not isinstance(message.recorded.value, p.CallOut):
+            self.cells.abandon(entry.cell if isinstance(entry, p.Answer) else self.runner.entry)
+        if message.recorded.failure is not None and message.recorded.failure.stopped:
+            return p.Outcome(finished=True)
         if isinstance(entry, p.Setup):
             self._name_world()
         if not same and author in self.sessions.all:
@@ -292,4 +330,4 @@ class Kernel:
                 f"The runtime was restored, and {what} gave another result when it was run again. "
                 "The world has the first result, but your variables may not."
             )
-        return p.Outcome(outcome.failure, finished=same, value=outcome.value)
+        return p.Outcome(outcome.failure, finished=same)

@@ -17,6 +17,10 @@ class Limits:
     """Seconds of running. Waiting in the queue does not count."""
     output: int = 4_000
     """Characters of output. Of more, the start and the end are kept."""
+    calls: int = 1_000
+    """Calls out, to bridges and tools."""
+    snapshot: int = 256 * 2**20
+    """Bytes of plain objects that are saved for a rollback. What does not fit is named."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -15,14 +15,21 @@ from townsim.state.scalars import valid_text
 # As in `<map object at 0x7f…>`. It differs between runs, and output goes into prompts.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}(?=>)")
 
+KEPT_AS = "last_output"
+"""The variable that holds the output of a cell that printed too much to be shown."""
+MAX_KEPT = 1_000_000
+"""Characters in that variable."""
+
 
 class Capture(io.TextIOBase):
     """Keeps the start and the end of the text."""
 
     encoding = "utf-8"
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, *, keep: bool = False) -> None:
+        self._shown = limit
+        self._keep = keep
+        self._limit = max(limit, MAX_KEPT) if keep else limit
         self._parts: list[str] = []
         self._held = 0
         self._dropped = 0
@@ -32,7 +39,7 @@ class Capture(io.TextIOBase):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         self._parts.append(text)
         self._held += len(text)
-        if self._held > 4 * self._limit:
+        if self._held > 2 * self._limit:
             self._squeeze()
         return len(text)
 
@@ -54,12 +61,30 @@ class Capture(io.TextIOBase):
         self._parts, self._held = [head, tail], len(head) + len(tail)
         return head, tail
 
+    def overflow(self) -> str | None:
+        """As much of the text as was kept, if that is more than is shown."""
+        if self._held + self._dropped <= self._shown:
+            return None
+        head, tail = self._squeeze()
+        return _clean(head + (_gap(self._dropped) if self._dropped else "") + tail)
+
     def text(self) -> str:
         if not self._parts:
             return ""
-        head, tail = self._squeeze()
-        gap = f"\n[… {self._dropped:,} characters left out …]\n" if self._dropped else ""
-        return valid_text(_ADDRESS.sub("", head + gap + tail))
+        text, half = "".join(self._squeeze()), self._shown // 2
+        left_out = len(text) + self._dropped - self._shown
+        if left_out <= 0:
+            return _clean(text)
+        gap = _gap(left_out, f"; slice {KEPT_AS} to see them" if self._keep else "")
+        return _clean(text[:half] + gap + text[half - self._shown :])
+
+
+def _gap(count: int, advice: str = "") -> str:
+    return f"\n[… {count:,} characters left out{advice} …]\n"
+
+
+def _clean(text: str) -> str:
+    return valid_text(_ADDRESS.sub("", text))
 
 
 capturing: ContextVar[Capture | None] = ContextVar("townsim_capture", default=None)

@@ -5,7 +5,7 @@ format: add to them, with defaults, but never rename one. A `Query` changes noth
 """
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,6 +17,8 @@ from townsim.state.storage import Encoded
 ORCHESTRATOR = "orchestrator"
 ANSWER = "__answer__"
 """The session variable that holds what `finish` was given."""
+OVERRULED = "Overruled"
+"""The failure of an entry that succeeded both times that it ran, but with other changes."""
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -76,6 +78,64 @@ class Inject(Entry):
     values: Parcel
     session: str | None = None
     description: str = ""
+    read_only: bool = False
+
+
+class Method(Data):
+    name: str
+    parameters: list[tuple[str, int, str, str]]
+    """The name, kind, annotation and default of each."""
+    returns: str
+    doc: str
+
+
+class Bridge(Entry):
+    """Give a name to an object or function that stays in the host."""
+
+    name: str
+    kind: str
+    """The object's class. Empty for a function."""
+    methods: list[Method]
+    session: str | None = None
+    description: str = ""
+    is_database: bool = False
+
+
+class Table(NamedTuple):
+    rows: list[Any]
+    description: list[tuple[Any, ...]] | None
+    rowcount: int
+    lastrowid: Any
+
+
+class Call(Data):
+    bridge: str
+    session: str | None
+    method: str
+    arguments: Parcel
+    text: str
+
+
+class CallOut(Tagged):
+    """A cell has committed its segment, and waits for these calls."""
+
+    cell: int
+    calls: list[Call]
+
+
+class Result(Data):
+    value: Parcel | None = None
+    error: str = ""
+    message: str = ""
+
+
+class Answer(Entry):
+    """Lets a waiting cell run its next segment. With no results, it ends the cell."""
+
+    session: str
+    cell: int
+    results: list[Result] = []
+    scheduled: bool = False
 
 
 class OpenSession(Entry):
@@ -258,7 +318,8 @@ class Outcome(Data):
     finished: bool = False
     viewer: int | None = None
     """Whose private fields the author may see: 0 for nobody's, None for everybody's."""
-    value: "Found | Injected | Parcel | Players | Briefing | Measures | Snapshot | None" = None
+    unprotected: list[str] = []
+    value: "Value | None" = None
 
 
 class SavedEntity(msgspec.Struct):
@@ -267,6 +328,15 @@ class SavedEntity(msgspec.Struct):
     label: str
     fields: dict[str, Encoded]
     writers: dict[str, tuple[int, str]]
+
+
+class Origin(Data):
+    """The cell that set a variable."""
+
+    entry: int
+    cell: int
+    source: str
+    reads: list[tuple[int, str]]
 
 
 class SavedSession(Data):
@@ -278,6 +348,9 @@ class SavedSession(Data):
     descriptions: dict[str, str]
     notices: list[str]
     moves: list[Encoded]
+    cells_run: int = 0
+    origins: dict[str, Origin] = {}
+    versions: dict[str, int] = {}
 
 
 class Snapshot(Tagged):
@@ -291,6 +364,9 @@ class Snapshot(Tagged):
     descriptions: dict[str, str]
     sessions: list[SavedSession]
     objects: Parcel
+    versions: dict[str, int] = {}
+    read_only: list[tuple[str, str]] = []
+    can_call_out: bool = False
     lost: list[tuple[str, str]] = []
     """The session (empty if shared) and name of each variable that could not be saved."""
 
@@ -304,9 +380,12 @@ class Restore(Query):
     snapshot: Snapshot
 
 
+Value = CallOut | Found | Injected | Parcel | Players | Briefing | Measures | Snapshot
 AnyEntry = (
     Define
     | Inject
+    | Bridge
+    | Answer
     | OpenSession
     | CloseSession
     | Cell

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from townsim.kernel.explain import hook_failure
 from townsim.kernel.parcels import entity_class
-from townsim.kernel.protocol import Outcome, Redo
+from townsim.kernel.protocol import Outcome, Redo, Reveal
 from townsim.kernel.runner import Runner
 from townsim.state.changes import ChangeSet, FieldChange
 from townsim.state.encoding import to_json
@@ -15,8 +15,12 @@ from townsim.state.transaction import Transaction
 from townsim.state.world import World
 
 
-class Differs(Exception):
-    """An entry gave another result than the recorded one."""
+class Differs(BaseException):
+    """An entry that had failed succeeded, or its recorded changes could not be applied."""
+
+
+class Overruled(BaseException):
+    """An entry made other changes than the recorded ones."""
 
 
 def redo(
@@ -24,13 +28,13 @@ def redo(
 ) -> tuple[Outcome, bool]:
     """The new outcome, and whether it is the recorded one."""
     recorded = message.recorded
-    sealed = getattr(message.entry, "sealed", False)
 
     def veto(txn: Transaction, changes: list[FieldChange]) -> None:
-        if recorded.failure or not (
-            sealed or to_json(changes) == to_json(recorded.effects.changes)
-        ):
+        if recorded.failure:
             raise Differs
+        sealed = txn.moves is not None and not isinstance(message.entry, Reveal)
+        if not (sealed or to_json(changes) == to_json(recorded.effects.changes)):
+            raise Overruled
 
     outcome = None
     if message.run:

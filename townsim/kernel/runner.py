@@ -4,6 +4,7 @@ import contextvars
 import dis
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from townsim.errors import Refused
@@ -20,6 +21,20 @@ from townsim.state.transaction import Transaction
 
 Work = Callable[[Transaction], Any]
 Explain = Callable[[BaseException], Failure]
+
+
+@dataclass
+class Segments:
+    """What the segments of one cell have in common."""
+
+    capture: Capture
+    seconds_left: float
+
+
+def viewer_of(rights: Rights) -> int | None:
+    if rights.trusted:
+        return None
+    return 0 if rights.me is None else record_of(rights.me).number
 
 
 class Runner:
@@ -52,10 +67,11 @@ class Runner:
         seconds: float | None,
         *,
         keep: bool = True,
+        segments: Segments | None = None,
     ) -> Outcome:
         """Commit what `work` did, or undo it if it fails or is not to be kept."""
         txn = Transaction(self.store, Stamp(self.entry, rights.name), rights)
-        capture = Capture(self.limits.output)
+        capture = segments.capture if segments else Capture(self.limits.output)
         reclaim_streams()
         try:
             outcome, changes = contextvars.Context().run(
@@ -68,9 +84,26 @@ class Runner:
             txn.closed = True
         outcome.effects = txn.commit(changes) if keep and not outcome.failure else txn.abort()
         outcome.output = with_notes(capture.text(), txn.notes)
-        if not rights.trusted:
-            outcome.viewer = 0 if rights.me is None else record_of(rights.me).number
+        outcome.viewer = viewer_of(rights)
         return outcome
+
+    def end_segment(self, txn: Transaction, segments: Segments, *, keep: bool) -> Outcome:
+        """Commit in the middle of an attempt, and stop its clock."""
+        changes = txn.prepare()
+        if self.veto is not None:
+            self.veto(txn, changes)
+        segments.seconds_left = self.alarm.remaining
+        self.alarm.disarm()
+        if self.alarm.rang:
+            raise OutOfTime
+        txn.closed = True
+        effects = txn.commit(changes) if keep else txn.abort()
+        return Outcome(effects=effects, viewer=viewer_of(txn.rights))
+
+    def begin_segment(self, txn: Transaction, segments: Segments) -> None:
+        txn.stamp, txn.closed = Stamp(self.entry, txn.stamp.author), False
+        reclaim_streams()
+        self.alarm.arm(segments.seconds_left)
 
     def _guarded(
         self,

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from townsim.errors import UsageError
-from townsim.kernel.protocol import ORCHESTRATOR
+from townsim.kernel.protocol import ORCHESTRATOR, Origin
 from townsim.state.rights import CELL_MODULE, Rights, claim, disclaim
 from townsim.state.storage import Encoded, EntityBase, is_entity
 
@@ -44,6 +44,10 @@ class Session:
         """A tick, and how many cells the session has run in it."""
         self.notices: list[str] = []
         self.moves: list[Encoded] = []
+        self.cells_run = 0
+        self.origins: dict[str, Origin] = {}
+        self.versions: dict[str, int] = {}
+        """The entry that last set or changed each variable."""
         if not rights.trusted:
             claim(self.builtins, rights)
 
@@ -54,6 +58,7 @@ class Session:
         for name in self.variables():
             del self.namespace[name]
         self.descriptions, self.notices, self.moves = {}, [], []
+        self.origins, self.versions = {}, {}
         if self.rights.me is not None:
             self.give("me", self.rights.me, "")
 
@@ -72,6 +77,12 @@ class Sessions:
         self.base.update(helpers, random=random, math=math)
         self.shared: dict[str, Any] = {}
         self.descriptions: dict[str, str] = {}
+        self.versions: dict[str, int] = {}
+        self.read_only: set[tuple[str, str]] = set()
+        """The session (empty if shared) and name of each read-only object."""
+        self.fixed: dict[int, tuple[str, Any]] | None = None
+        """The parts of those objects by id, once they have been looked for."""
+        self.can_call_out = False
         self.all: dict[str, Session] = {}
         self._retired: list[Session] = []
         self.open(Rights(ORCHESTRATOR, trusted=True))
@@ -101,6 +112,12 @@ class Sessions:
             if name != "me" or name not in session.descriptions:
                 session.builtins[name] = value
         self.all[ORCHESTRATOR].namespace.pop(name, None)
+
+    def note_changed(self, session: Session, names: set[str], entry: int) -> None:
+        for name in names:
+            (session.versions if name in session.namespace else self.versions)[name] = entry
+        if session.rights.trusted:
+            self.fixed = None
 
     def shared_entities(self) -> list[EntityBase]:
         return [value for value in self.shared.values() if is_entity(value)]

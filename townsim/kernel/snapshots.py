@@ -8,7 +8,16 @@ import msgspec
 
 from townsim.kernel.parcels import entity_class
 from townsim.kernel.pickling import Pickler, Recipe, Unpickler, hook, is_cell_function, later
-from townsim.kernel.protocol import ORCHESTRATOR, SavedEntity, SavedSession, Snapshot
+from townsim.kernel.protocol import (
+    ORCHESTRATOR,
+    Bridge,
+    SavedEntity,
+    SavedSession,
+    Snapshot,
+    Table,
+    encode,
+)
+from townsim.kernel.proxies import Bridged, Rows, Tool, proxy_for
 from townsim.kernel.sessions import Session, Sessions
 from townsim.kernel.transfer import Transfer, fill
 from townsim.state.decoding import Decoder
@@ -45,6 +54,12 @@ class _Saver(Pickler):
     def special(self, obj: Any) -> Recipe | None:
         if id(obj) in self._helpers:
             return hook("helper", self._helpers[id(obj)])
+        if type(obj) in (Bridged, Tool):
+            return hook(
+                "bridge", encode(obj._bridge), obj._method.name if type(obj) is Tool else ""
+            )
+        if type(obj) is Rows:
+            return hook("rows", tuple(obj.table()), obj._database)
         if is_cell_function(obj) and id(obj.__globals__) in self._homes:
             return self.function_in(obj, self._homes[id(obj.__globals__)], {})
         if issubclass(type(obj), EntityBase) and record_of(obj).undone:
@@ -93,6 +108,9 @@ def save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
         descriptions=dict(sessions.descriptions),
         sessions=[_saved_session(session) for session in sessions.all.values()],
         objects=objects,
+        versions=dict(sessions.versions),
+        read_only=sorted(sessions.read_only),
+        can_call_out=sessions.can_call_out,
         lost=lost,
     )
 
@@ -124,6 +142,9 @@ def _saved_session(session: Session) -> SavedSession:
         descriptions=dict(session.descriptions),
         notices=list(session.notices),
         moves=list(session.moves),
+        cells_run=session.cells_run,
+        origins={k: v for k, v in session.origins.items() if k in session.namespace},
+        versions=dict(session.versions),
     )
 
 
@@ -153,11 +174,15 @@ def restore_objects(transfer: Transfer, snapshot: Snapshot) -> None:
         entity=store.entity,
         undone=partial(_undone, store),
         container=_container,
+        bridge=lambda spec, method: proxy_for(msgspec.msgpack.decode(spec, type=Bridge), method),
+        rows=lambda table, database: Rows(Table(*table), database),
         helper=sessions.helpers.__getitem__,
         namespace=lambda name: sessions[name].namespace,
     ).load()
     for name, value in groups.pop(_SHARED).items():
         sessions.share(name, value, snapshot.descriptions[name])
+    sessions.versions, sessions.read_only = dict(snapshot.versions), set(snapshot.read_only)
+    sessions.can_call_out = snapshot.can_call_out
     transfer.kept = groups.pop(_KEPT)
     functions: dict[str, FunctionType] = groups.pop(_FUNCTIONS)
     transfer.list_functions(functions)
@@ -178,6 +203,8 @@ def _restore_session(sessions: Sessions, saved: SavedSession, store: Store) -> N
     session = sessions[saved.name]
     session.plays, session.count, session.moves = saved.plays, saved.count, list(saved.moves)
     session.descriptions, session.notices = dict(saved.descriptions), list(saved.notices)
+    session.cells_run = saved.cells_run
+    session.origins, session.versions = dict(saved.origins), dict(saved.versions)
     if me is not None:
         session.builtins["me"] = me
 

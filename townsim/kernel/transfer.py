@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from townsim.errors import UsageError
+from townsim.kernel.awaiting import AWAITABLE, DEFER, awaitable, defer
 from townsim.kernel.compiling import RESUME
 from townsim.kernel.parcels import Live, Passengers, entity_class, live_part, with_live
 from townsim.kernel.pickling import Pickler, Recipe, Unpickler, global_names, is_cell_function
@@ -48,6 +49,7 @@ class _Outbound(Pickler):
             return None
         base = self.sessions.base
         scope = {"random": base["random"], "math": base["math"], RESUME: tuple}
+        scope |= {DEFER: defer, AWAITABLE: awaitable}
         scope |= self.sessions.shared | obj.__globals__
         names = {name: scope[name] for name in global_names(obj.__code__) if name in scope}
         return self.function_in(obj, self._namespaces.setdefault(id(obj.__globals__), {}), names)
@@ -113,14 +115,15 @@ class Transfer:
             _give_back(record, fields)
             record.home = self.store.world
 
-    def pack(self, value: Any) -> Parcel:
+    def pack(self, value: Any, *, copy: bool = False) -> Parcel:
+        by_reference = self.store.in_host and not copy
         pickler = _Outbound(self.store, self.sessions)
         try:
             pickler.dump(value)
         except Exception:
-            if not self.store.in_host or pickler.met_state:
+            if not by_reference or pickler.met_state:
                 raise
-        if self.store.in_host and not pickler.met_state:
+        if by_reference and not pickler.met_state:
             return with_live(Parcel(b""), Live({"value": value}, [], None))
         parcel = pickler.parcel()
         parcel.buffers = [bytearray(buffer) for buffer in parcel.buffers]

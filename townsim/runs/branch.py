@@ -13,6 +13,7 @@ from townsim.runs.file import RunFile
 _KEPT = {
     "entries": "number <= :entry",
     "sources": "entry <= :entry",
+    "calls_out": "entry <= :entry",
     "minds": "entry <= :entry",
     "checkpoints": "entry <= :entry",
     "ticks": "tick <= :tick",
@@ -31,7 +32,8 @@ _KEPT = {
 _LATER_REPLIES = "SELECT tick, agent, number, digest, reply FROM calls WHERE tick > :tick"
 _LATER_EDITS = (
     "SELECT tick, message FROM entries WHERE number > :entry AND error IS NULL AND kind IN "
-    "('Define', 'Inject', 'OpenSession', 'CloseSession', 'RefCell', 'Cell') ORDER BY number"
+    "('Define', 'Inject', 'Bridge', 'OpenSession', 'CloseSession', 'RefCell', 'Cell') "
+    "ORDER BY number"
 )
 
 

@@ -38,6 +38,7 @@ def row_of(logged: Logged, tick: int) -> tuple[Any, ...]:
         tick,
         type(entry).__name__,
         author_of(entry),
+        entry.cell if isinstance(entry, p.Answer) else None,
         text,
         outcome.output,
         outcome.failure and outcome.failure.message,

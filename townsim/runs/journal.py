@@ -16,6 +16,10 @@ log = logging.getLogger("townsim.runs")
 MAX_ROW = 900_000_000
 """Bytes in one entry or checkpoint. SQLite refuses a row of a gigabyte."""
 _KEPT_FOR_A_RUNTIME = 2
+_SETTLE = (
+    "UPDATE calls_out SET result = x'' WHERE result IS NOT NULL "
+    "AND entry = coalesce((SELECT max(number) FROM entries WHERE cell = ?1), ?1)"
+)
 
 
 class FileJournal(Journal):
@@ -36,6 +40,9 @@ class FileJournal(Journal):
             raise UsageError(f"a run file cannot hold an object of over {MAX_ROW // 10**6} MB.")
 
     def append(self, entries: Sequence[Logged]) -> None:
+        for logged in entries:
+            if isinstance(logged.entry, p.Answer):  # it holds the results from now on
+                self.file.run(_SETTLE, logged.entry.cell)
         rows, open_tick, tick = [], [], self.tick
         for logged in entries:
             entry, outcome = logged.entry, logged.outcome
@@ -112,6 +119,17 @@ class FileJournal(Journal):
 
     def sessions(self) -> list[tuple[str, float | None, float]]:
         return self.file.query("SELECT name, ttl, last_used FROM sessions")
+
+    def note_call(self, entry: int, position: int, text: str, result: p.Result | None) -> None:
+        error = f"{result.error}: {result.message}" if result and result.error else None
+        self.file.put("calls_out", (entry, position, text, error, result and p.encode(result)))
+        self.file.commit()
+
+    def calls_begun(self, entry: int) -> dict[int, p.Result | None]:
+        rows = self.file.query("SELECT position, result FROM calls_out WHERE entry = ?", entry)
+        return {
+            at: msgspec.msgpack.decode(data, type=p.Result) if data else None for at, data in rows
+        }
 
     def flush(self) -> None:
         self.file.commit()

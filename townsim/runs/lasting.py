@@ -1,5 +1,6 @@
 """`Runtime`, which can last in a run file."""
 
+import logging
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -18,6 +19,8 @@ from townsim.runs.journal import FileJournal
 from townsim.runtime.journal import Journal, Logged
 from townsim.runtime.link import Link
 from townsim.runtime.runtime import BackendName, BaseRuntime, connect
+
+log = logging.getLogger("townsim.runs")
 
 
 class Runtime(BaseRuntime):
@@ -93,6 +96,12 @@ class Runtime(BaseRuntime):
         cargo.catalog.fallback = load_stored_code if definitions else None
         super().__init__(link)
         self._conversations = Conversations(journal.file)
+        for waiting in list(link.engine.waiting.values()):
+            if not getattr(waiting.entry, "scheduled", False):  # a tick goes on with its own
+                log.warning(
+                    "Cell %d was waiting for a call, whose outcome is lost.", waiting.number
+                )
+                link.switchboard.abandon(waiting)
         if journal.replacement is not None:
             logged, journal.replacement = journal.replacement, None
             journal.append([logged])

@@ -16,6 +16,7 @@ CREATE TABLE entries (
     tick INTEGER NOT NULL,
     kind TEXT NOT NULL,
     author TEXT NOT NULL,
+    cell INTEGER,
     text TEXT NOT NULL,
     output TEXT NOT NULL,
     error TEXT,
@@ -24,6 +25,16 @@ CREATE TABLE entries (
     message BLOB NOT NULL
 );
 CREATE INDEX definitions ON entries (number) WHERE kind = 'Define';
+CREATE INDEX segments ON entries (cell) WHERE cell IS NOT NULL;
+
+CREATE TABLE calls_out (
+    entry INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    call TEXT NOT NULL,
+    error TEXT,
+    result BLOB,
+    PRIMARY KEY (entry, position)
+);
 
 CREATE TABLE open_tick (
     entry INTEGER PRIMARY KEY,
@@ -128,8 +139,10 @@ CREATE TABLE checkpoints (
 );
 
 CREATE VIEW cells AS
-SELECT number, tick, author, text AS code, error IS NULL AS ok, output, error
-FROM entries WHERE kind IN ('Cell', 'RefCell', 'Reveal');
+SELECT a.number, a.tick, a.author, a.text AS code, z.error IS NULL AS ok, z.output, z.error
+FROM entries AS a JOIN entries AS z
+    ON z.number = coalesce((SELECT max(number) FROM entries WHERE cell = a.number), a.number)
+WHERE a.kind IN ('Cell', 'RefCell', 'Reveal');
 
 CREATE VIEW observations AS
 SELECT number, tick, author, text FROM entries WHERE kind = 'Observe' AND text != '';

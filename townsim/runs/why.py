@@ -129,7 +129,9 @@ class Tracer:
 
     def _write(self, number: int, wanted: set[tuple[int, str]], depth: int) -> Write:
         tick, kind, author, code, text = self.db.execute(
-            "SELECT tick, kind, author, text, effects FROM entries WHERE number = ?", (number,)
+            "SELECT z.tick, a.kind, a.author, a.text, z.effects FROM entries AS z "
+            "JOIN entries AS a ON a.number = coalesce(z.cell, z.number) WHERE z.number = ?",
+            (number,),
         ).fetchone()
         effects = decode_effects(text) if text else NO_CHANGES
         reads = list(effects.reads)

@@ -87,9 +87,9 @@ class Cargo:
             raise UsageError(f"this {type(entity).__name__} lives in another runtime that is open")
         return store.number_of(entity)
 
-    def pack(self, values: dict[str, Any]) -> Packed:
+    def pack(self, values: dict[str, Any], *, copy: bool = False) -> Packed:
         passengers = Passengers(self.catalog, self._known, stand_in=Ref)
-        if self.by_reference:
+        if self.by_reference and not copy:
             parcel = self._lend(values, passengers)
         else:
             seen = len(self.catalog.met)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from townsim.errors import RuntimeLost, TownsimError
 from townsim.kernel import protocol as p
-from townsim.kernel.cells import DISCARDED
+from townsim.kernel.cell_run import aftermath
 from townsim.kernel.limits import HOOK_TIME_FACTOR, Limits
 from townsim.kernel.redo import Differs
 from townsim.kernel.runner import explain_timeout
@@ -20,7 +20,7 @@ log = logging.getLogger("townsim.runtime")
 
 _ATTEMPTS = 3
 _REDO_BATCH = 2_000
-_CELLS = (p.Cell, p.RefCell, p.Reveal)
+_CELLS = (p.Cell, p.Answer, p.RefCell, p.Reveal)
 _HOOKS = (p.Setup, p.BeginTick, p.Cast, p.Observe, p.Describe, p.Who, p.Step, p.Survey)
 
 
@@ -41,6 +41,8 @@ class Engine:
         self.closed = False
         self.pinned: set[int] = set()
         """The entities that the host can name."""
+        self.waiting: dict[int, Logged] = {}
+        """The latest segment of each cell that waits for an answer."""
         self.automatic_checkpoints = True
         self._inline = isinstance(backend, InlineBackend)
         self._journalled = journal.lasting or not self._inline
@@ -78,6 +80,7 @@ class Engine:
                     )
                 ]
                 done.extend(fresh)
+                self._track(fresh)
                 if listener is not None:
                     listener(fresh)
                 if self._journalled:
@@ -90,6 +93,13 @@ class Engine:
             if self.automatic_checkpoints:
                 self.checkpoint_if_due()
             return done
+
+    def _track(self, entries: Sequence[Logged]) -> None:
+        for logged in entries:
+            if isinstance(logged.outcome.value, p.CallOut):
+                self.waiting[logged.outcome.value.cell] = logged
+            elif isinstance(logged.entry, p.Answer):
+                self.waiting.pop(logged.entry.cell, None)
 
     def ask(self, query: p.Look | p.Retrieve | p.Describe | p.Who | p.Save) -> p.Outcome:
         with self.lock:
@@ -117,7 +127,10 @@ class Engine:
             raise RuntimeLost("this runtime is closed.")
 
     def checkpoint(self) -> None:
+        """Save the kernel, unless a cell is waiting: its stack could not be saved."""
         with self.lock:
+            if self.waiting:
+                return
             began = time.perf_counter()
             outcome = self.ask(p.Save(sorted(self.pinned)))
             self._work = 0.0
@@ -181,8 +194,9 @@ class Engine:
             raise RuntimeLost(f"the kernel does not stay up: {lost.cause}")
         else:
             return None
-        if isinstance(job.message, p.Cell):
-            failure.message += f" {DISCARDED}"
+        if isinstance(job.message, p.Cell | p.Answer):
+            called_out = isinstance(job.message, p.Answer)
+            failure.message += f" {aftermath(stopped=True, called_out=called_out)}"
         return failure
 
     def start(self) -> None:
@@ -225,9 +239,14 @@ class Engine:
 
     def _redo(self, entries: Sequence[Logged]) -> None:
         jobs = []
+        self._track(entries)
         for logged in entries:
-            recorded = p.Outcome(logged.outcome.failure, effects=logged.outcome.effects)
-            run = logged.number not in self._unrunnable
+            was = logged.outcome
+            waited = p.CallOut(0, []) if isinstance(was.value, p.CallOut) else None
+            recorded = p.Outcome(was.failure, effects=was.effects, value=waited)
+            run = logged.number not in self._unrunnable and not (
+                was.failure and was.failure.stopped
+            )
             jobs.append(
                 self._job(logged.number, p.Redo(p.decode_entry(logged.encoded), recorded, run))
             )

@@ -29,6 +29,8 @@ def leaves_a_mark(logged: Logged) -> bool:
     failure = logged.outcome.failure
     if isinstance(logged.entry, p.Observe | p.Survey):
         return False
+    if isinstance(logged.entry, p.Answer):
+        return True  # even a stopped one ends the cell that was waiting
     if isinstance(logged.entry, p.Cell | p.RefCell | p.Reveal):
         return failure is None or not failure.stopped
     return failure is None
@@ -67,12 +69,18 @@ class Journal:
         yield Plan(self._definitions, self._snapshot, self._tail)
 
     def note_session(self, name: str, ttl: float | None, last_used: float) -> None:
-        """This and the next three matter only to a journal that outlives the process."""
+        """This and the next five matter only to a journal that outlives the process."""
 
     def forget_session(self, name: str, *, closed: bool) -> None: ...
 
     def sessions(self) -> list[tuple[str, float | None, float]]:
         return []
+
+    def note_call(self, entry: int, position: int, text: str, result: p.Result | None) -> None:
+        """Called before a call out is made, and again with its result."""
+
+    def calls_begun(self, entry: int) -> dict[int, p.Result | None]:
+        return {}
 
     def flush(self) -> None: ...
 

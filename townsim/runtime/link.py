@@ -12,6 +12,7 @@ from townsim.runtime.engine import Engine
 from townsim.runtime.journal import Logged
 from townsim.runtime.ref import Address
 from townsim.runtime.roster import Roster
+from townsim.runtime.switchboard import Switchboard
 from townsim.state.arguments import TypeCheck
 
 T = TypeVar("T")
@@ -53,6 +54,7 @@ class Link:
         self.engine = engine
         self.cargo = cargo
         self.pinned = engine.pinned
+        self.switchboard = Switchboard(weakref.proxy(self))
         self._released: list[int] = []
         self.finalizer = weakref.finalize(self, engine.close)
 

@@ -106,7 +106,11 @@ class CellError(str):
 class CellResult:
     """The result of one cell. Other characters' private fields appear nowhere in it."""
 
-    def __init__(self, number: int, author: str, code: str, outcome: p.Outcome) -> None:
+    def __init__(
+        self, number: int, author: str, code: str, outcome: p.Outcome, segments: int = 1
+    ) -> None:
+        self.segments = segments
+        """One, and one more for each time that it called out."""
         self.number = number
         self.author = author
         self.code = code
@@ -116,6 +120,8 @@ class CellResult:
         self.error = None if outcome.failure is None else CellError.of(outcome.failure)
         self.finished = outcome.finished
         """Whether it called `finish`."""
+        self.unprotected = outcome.unprotected
+        """The injected objects that it reached, and that could not be saved for a rollback."""
         self._effects = outcome.effects
         self._viewer = outcome.viewer
 

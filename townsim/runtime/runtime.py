@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any, Literal, Self, TypeVar, get_args, overload
 
 from townsim.errors import UsageError
@@ -9,6 +10,7 @@ from townsim.kernel import protocol as p
 from townsim.kernel.frames import IN_KERNEL
 from townsim.kernel.limits import Limits
 from townsim.runtime.backends import Backend, InlineBackend, ProcessBackend
+from townsim.runtime.bridges import bridge_to
 from townsim.runtime.cargo import Cargo
 from townsim.runtime.engine import Engine
 from townsim.runtime.journal import Journal
@@ -24,7 +26,7 @@ BackendName = Literal["ray", "process", "inline"]
 _INLINE_CANNOT = (
     "the time limit inside one long call of C code, or a sleep outside the main thread",
     "recovery: a crash of the kernel is a crash of your program",
-    "the order of a plain set of text, which follows this process's PYTHONHASHSEED",
+    "the order of a plain set of text or of injected entities, which depends on this process",
 )
 
 
@@ -82,9 +84,30 @@ class BaseRuntime:
         """The guarantees that this backend cannot give."""
         return _INLINE_CANNOT if self.backend == "inline" else ()
 
-    def inject(self, name: str, value: Any, description: str = "") -> Any:
-        """Share an object with every session, and return a live `Ref` to it."""
-        return inject(self._link, None, name, value, description)
+    def inject(
+        self, name: str, value: Any, description: str = "", *, read_only: bool = False
+    ) -> Any:
+        """Share an object with every session, and return a live `Ref` to it.
+
+        With `read_only`, a cell that changes it is refused, unless its session is an admin.
+        """
+        return inject(self._link, None, name, value, description, read_only)
+
+    def bridge(
+        self,
+        name: str,
+        obj: Any,
+        description: str = "",
+        *,
+        methods: Iterable[str] | None = None,
+        threads: bool | None = None,
+    ) -> None:
+        """Let every session call a function, or an object's methods, which stay in this process.
+
+        `methods` is the allowlist; by default, all public ones. With `threads=False`, calls are
+        made in the thread that waits for the cell, which is the default only for SQLite.
+        """
+        self._link.switchboard.connect(bridge_to(name, obj, description, None, methods, threads))
 
     @overload
     def retrieve(self, name: str | Ref, kind: type[T]) -> T: ...

@@ -1,10 +1,12 @@
 """`Session`: one agent's place in a runtime."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar, overload
 
 from townsim.errors import UsageError
 from townsim.kernel import protocol as p
 from townsim.kernel.sessions import check_name
+from townsim.runtime.bridges import bridge_to
 from townsim.runtime.link import Link, value_of
 from townsim.runtime.ref import Address, Ref, address_of
 from townsim.runtime.results import CellResult
@@ -14,12 +16,16 @@ from townsim.state.scalars import valid_text
 T = TypeVar("T")
 
 
-def inject(link: Link, session: str | None, name: str, value: Any, description: str) -> Ref:
+def inject(
+    link: Link, session: str | None, name: str, value: Any, description: str, read_only: bool
+) -> Ref:
     check_name(name)
     if not isinstance(description, str):
         raise UsageError(f"the description of {name} must be text, not {description!r:.60}.")
     description = valid_text(description)
-    logged = link.send({name: value}, lambda parcel: p.Inject(name, parcel, session, description))
+    logged = link.send(
+        {name: value}, lambda parcel: p.Inject(name, parcel, session, description, read_only)
+    )
     address = Address(link, ("name", name, session or ""), name)
     return Ref(address.anchored(value_of(logged.outcome, p.Injected).found or p.Found("other")))
 
@@ -42,12 +48,27 @@ class Session:
         """Run one cell. A cell that fails gives a result too, and leaves the world as it was."""
         if not isinstance(code, str):
             raise UsageError(f"a cell is text, not {type(code).__name__}.")
-        [logged] = self._use().engine.submit([p.Cell(self.name, valid_text(code))])
-        return CellResult(logged.number, self.name, code, logged.outcome)
+        return self._use().switchboard.run(p.Cell(self.name, valid_text(code)))
 
-    def inject(self, name: str, value: Any, description: str = "") -> Any:
+    def inject(
+        self, name: str, value: Any, description: str = "", *, read_only: bool = False
+    ) -> Any:
         """Give an object to this session alone, and return a live `Ref` to it."""
-        return inject(self._use(), self.name, name, value, description)
+        return inject(self._use(), self.name, name, value, description, read_only)
+
+    def bridge(
+        self,
+        name: str,
+        obj: Any,
+        description: str = "",
+        *,
+        methods: Iterable[str] | None = None,
+        threads: bool | None = None,
+    ) -> None:
+        """`Runtime.bridge`, for this session alone."""
+        self._use().switchboard.connect(
+            bridge_to(name, obj, description, self.name, methods, threads)
+        )
 
     @overload
     def retrieve(self, name: str | Ref, kind: type[T]) -> T: ...

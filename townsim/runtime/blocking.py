@@ -7,6 +7,8 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from townsim.kernel.calling import no_running_loop
+
 T = TypeVar("T")
 
 _local = threading.local()
@@ -33,26 +35,19 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     """It runs in the calling thread, as objects such as SQLite connections need. Any loop that is
     running there is blocked by this call anyway, and is set aside until it returns.
     """
-    outer = asyncio._get_running_loop()
-    task = None if outer is None else asyncio.current_task(outer)
-    if outer is not None and task is not None:
-        asyncio.tasks._leave_task(outer, task)
-    asyncio._set_running_loop(None)
     loop = _own_loop()
     nested = loop.is_running()
     if nested:
         loop = asyncio.new_event_loop()
-    running = loop.create_task(coroutine)
-    try:
-        return loop.run_until_complete(running)
-    finally:
+    with no_running_loop():
+        running = loop.create_task(coroutine)
         try:
-            if not running.done():
-                running.cancel()
-                loop.run_until_complete(asyncio.wait([running]))
+            return loop.run_until_complete(running)
         finally:
-            if nested:
-                loop.close()
-            asyncio._set_running_loop(outer)
-            if outer is not None and task is not None:
-                asyncio.tasks._enter_task(outer, task)
+            try:
+                if not running.done():
+                    running.cancel()
+                    loop.run_until_complete(asyncio.wait([running]))
+            finally:
+                if nested:
+                    loop.close()

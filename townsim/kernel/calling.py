@@ -1,0 +1,129 @@
+"""Suspends a cell while the host makes its calls. Other entries run in the meantime."""
+
+import builtins
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+
+from townsim.errors import Refused
+from townsim.kernel import protocol as p
+from townsim.kernel.proxies import Bridged, Raised, Request, Rows
+from townsim.kernel.transfer import Transfer
+from townsim.state.entity import brief
+from townsim.state.transaction import Transaction
+
+_QUIET_TURNS = 4
+"""Turns of the event loop with no new call, after which the waiting calls go out together."""
+
+
+@contextmanager
+def no_running_loop() -> Iterator[None]:
+    """A thread has one running loop, but each suspended cell, and the host, may have its own."""
+    asyncio = sys.modules.get("asyncio")
+    loop = asyncio and asyncio._get_running_loop()
+    if asyncio is None or loop is None:
+        yield
+        return
+    task = asyncio.current_task(loop)
+    if task is not None:
+        asyncio.tasks._leave_task(loop, task)
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+        if task is not None:
+            asyncio.tasks._enter_task(loop, task)
+
+
+class Stack:
+    """A cell's own stack. `start` and `resume` return when it ends or waits."""
+
+    def __init__(self, body: Callable[[], p.Outcome]) -> None:
+        self._greenlet = greenlet(body)
+
+    @property
+    def is_current(self) -> bool:
+        return getcurrent() is self._greenlet
+
+    def enter(self, *answer: p.Answer) -> p.Outcome:
+        self._greenlet.parent = getcurrent()
+        outcome: p.Outcome = self._greenlet.switch(*answer)
+        return outcome
+
+    def wait(self, outcome: p.Outcome) -> p.Answer:
+        assert self._greenlet.parent is not None
+        with no_running_loop():
+            answer: p.Answer = self._greenlet.parent.switch(outcome)
+        return answer
+
+
+class Gatherer:
+    """Collects the calls that a cell's coroutines make until none of them can go on."""
+
+    def __init__(self, call_out: Callable[[list[Request]], list[Any]]) -> None:
+        self.call_out = call_out
+        self._waiting: list[tuple[Request, Any]] = []
+
+    async def call(self, request: Request) -> Any:
+        import asyncio
+
+        future = asyncio.get_running_loop().create_future()
+        batch = self._waiting
+        batch.append((request, future))
+        if len(batch) > 1:
+            return await future
+        try:
+            quiet, count = 0, 1
+            while quiet < _QUIET_TURNS:
+                await asyncio.sleep(0)
+                quiet, count = quiet + 1 if len(batch) == count else 0, len(batch)
+        finally:
+            self._waiting = []
+            live = [(request, future) for request, future in batch if not future.cancelled()]
+            try:
+                results = self.call_out([request for request, _ in live])
+            except Exception as error:
+                results = [Raised(error)] * len(live)
+            for (_, waiting), result in zip(live, results, strict=True):
+                waiting.set_result(result)
+        return await future
+
+
+def outgoing(request: Request, transfer: Transfer) -> p.Call:
+    bridge, method, args, kwargs = request
+    name = f"{bridge.name}.{method}" if method else bridge.name
+    try:
+        parcel = transfer.pack((args, kwargs), copy=True)
+    except Exception as error:
+        raise Refused(f"the arguments of {name} cannot be sent to the host: {error}") from None
+    shown = [*map(brief, args), *(f"{key}={brief(value)}" for key, value in kwargs.items())]
+    return p.Call(bridge.name, bridge.session, method, parcel, f"{name}({', '.join(shown)})"[:500])
+
+
+def incoming(request: Request, result: p.Result, transfer: Transfer, txn: Transaction) -> Any:
+    if result.value is None:
+        return Raised(_error(result.error, result.message))
+    try:
+        values = transfer.unpack(result.value, txn)[0]
+    except Exception as error:
+        return Raised(_error("BridgeError", f"the call was made, but its result is lost: {error}"))
+    if "table" in values:
+        return Rows(p.Table(*values["table"]), Bridged(request.bridge))
+    return values["value"]
+
+
+def _error(kind: str, message: str) -> Exception:
+    """A built-in error arrives as itself, so that it can be caught; any other, by its name."""
+    known = getattr(builtins, kind, None)
+    builtin = isinstance(known, type) and issubclass(known, Exception)
+    base: Any = (
+        known
+        if builtin and not kind.startswith(("Unicode", "Stop", "Memory", "Exc"))
+        else Exception
+    )
+    error: Exception = type(kind, (base,), {"__str__": lambda self: message})(message)
+    return error
