@@ -18,7 +18,7 @@ from townsim.kernel.offers import json_schema
 from townsim.runs.lasting import Runtime
 from townsim.runtime.blocking import block_on
 from townsim.runtime.bridges import bridge_of
-from townsim.runtime.link import check_type, value_of
+from townsim.runtime.link import check_trust, check_type, value_of
 from townsim.runtime.ref import Address
 from townsim.runtime.roster import Lease
 from townsim.runtime.switchboard import Blocking, directly
@@ -122,20 +122,27 @@ class Agent:
             save_mind(stored, self._mind, link.engine.journal.last_number)
             stored.file.commit()
 
-    def run(self, task: str, *, returns: Any = None, max_steps: int | None = None) -> Answer:
-        """Do a task. With `returns`, it must end in `finish(value)` with a value of that type."""
-        return block_on(_Task(self, task, returns, max_steps, threaded=False).do())
+    def run(
+        self, task: str, *, returns: Any = None, max_steps: int | None = None, trust: bool = False
+    ) -> Answer:
+        """Do a task. With `returns`, it must end in `finish(value)` with a value of that type.
 
-    async def arun(self, task: str, *, returns: Any = None, max_steps: int | None = None) -> Answer:
+        Only with `trust` may the value hold code that the agent wrote, which then runs here.
+        """
+        return block_on(_Task(self, task, returns, max_steps, trust, threaded=False).do())
+
+    async def arun(
+        self, task: str, *, returns: Any = None, max_steps: int | None = None, trust: bool = False
+    ) -> Answer:
         """`run`, for async code."""
-        return await _Task(self, task, returns, max_steps, threaded=True).do()
+        return await _Task(self, task, returns, max_steps, trust, threaded=True).do()
 
     async def stream(
-        self, task: str, *, returns: Any = None, max_steps: int | None = None
+        self, task: str, *, returns: Any = None, max_steps: int | None = None, trust: bool = False
     ) -> AsyncIterator[Event]:
         """Do a task, and yield what happens. The last event is `Stopped`, with the answer."""
         events: asyncio.Queue[Event | None] = asyncio.Queue()
-        work = _Task(self, task, returns, max_steps, threaded=True, emit=events.put_nowait)
+        work = _Task(self, task, returns, max_steps, trust, threaded=True, emit=events.put_nowait)
         running = asyncio.ensure_future(work.do())
         running.add_done_callback(lambda _: events.put_nowait(None))
         try:
@@ -159,6 +166,7 @@ class _Task:
         text: str,
         returns: Any,
         max_steps: int | None,
+        trust: bool,
         *,
         threaded: bool,
         emit: Callable[[Event], None] | None = None,
@@ -166,6 +174,8 @@ class _Task:
         if not isinstance(text, str) or not text.strip():
             raise UsageError("a task is some text that says what to do.")
         check_type("returns", returns)
+        check_trust(trust)
+        self.trust = trust
         self.max_steps = agent.max_steps if max_steps is None else max_steps
         check_count("max_steps", self.max_steps)
         self.agent = agent
@@ -274,7 +284,9 @@ class _Task:
         address = Address(self.link, ("name", p.ANSWER, name), "the value given to finish()")
         from_json = self.mind.interface == "choice"
         try:
-            return True, await self._blocking(self.link.retrieve, address, self.returns, from_json)
+            return True, await self._blocking(
+                self.link.retrieve, address, self.returns, from_json, self.trust
+            )
         except UsageError as error:
             self.mind.tell(f"Your task is not over: {error}")
             return False, None

@@ -127,12 +127,12 @@ def test_functions_travel_both_ways(shared, ada):
     shared.inject("tax", lambda coins: coins * rate)
     ada.execute("extra = 1\ndef total(coins): return tax(coins) + extra + math.floor(0.5)")
     assert ada.execute("total(2)").output == "7\n"
-    assert ada.retrieve("total")(3) == 10
+    assert ada.retrieve("total", trust=True)(3) == 10
 
 
 def test_an_instance_of_a_cells_class_can_be_retrieved(ada):
     ada.execute("class Tally:\n    n = 2\n    def twice(self): return 2 * self.n\ntally = Tally()")
-    assert ada.retrieve("tally").twice() == 4
+    assert ada.retrieve("tally", trust=True).twice() == 4
 
 
 def test_an_object_that_cannot_travel_is_named(backend, shared, ada):
@@ -142,7 +142,7 @@ def test_an_object_that_cannot_travel_is_named(backend, shared, ada):
         shared.inject("holder", holder)
         assert shared.retrieve("holder") is holder
     else:
-        with pytest.raises(UsageError, match="holder cannot be sent.*lock"):
+        with pytest.raises(UsageError, match=r"holder cannot be sent.*lock.*bridge\(\)"):
             shared.inject("holder", holder)
         with pytest.raises(UsageError, match="lazy cannot be retrieved"):
             ada.retrieve("lazy")

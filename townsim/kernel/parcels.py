@@ -33,6 +33,11 @@ def with_live(parcel: Parcel, live: Live) -> Parcel:
 
 class _Renumbering(Encoder):
     stand_in: type | None
+    met: dict[int, Any]
+
+    def _other(self, value: Any) -> Encoded:
+        self.met.setdefault(id(value if callable(value) else type(value)), value)
+        return super()._other(value)
 
     def encode(self, value: Any) -> Encoded:
         kind: type = type(value)
@@ -56,6 +61,8 @@ class Passengers:
         self.catalog = catalog
         self.known = known
         self.entities: list[EntityBase] = []
+        self.met: dict[int, Any] = {}
+        """The classes and functions in their fields, and one object of each kind."""
         self._numbers: dict[int, int] = {}
 
     def number_of(self, entity: EntityBase) -> int:
@@ -67,7 +74,7 @@ class Passengers:
 
     def packed(self) -> list[tuple[str, dict[str, Encoded]]]:
         encoder = _Renumbering(self.catalog, self.number_of)
-        encoder.stand_in = self.stand_in
+        encoder.stand_in, encoder.met = self.stand_in, self.met
         result = []
         for entity in self.entities:  # grows as fields lead to more
             record, fields = record_of(entity), {}
@@ -95,10 +102,11 @@ def entity_class(resolve: Callable[[str], Any], name: str) -> type[EntityBase]:
     return cls
 
 
-def copies_of(parcel: Parcel, resolve: Callable[[str], Any]) -> list[Record]:
+def copies_of(parcel: Parcel, reader: Callable[[Callable[[int], Any]], Decoder]) -> list[Record]:
     """The parcel's entities as ordinary objects, outside any runtime."""
-    records = [blank(entity_class(resolve, kind)) for kind, _ in parcel.entities]
-    decoder = Decoder(resolve, lambda number: records[-number - 1].entity)
+    records: list[Record] = []
+    decoder = reader(lambda number: records[-number - 1].entity)
+    records.extend(blank(entity_class(decoder.resolve, kind)) for kind, _ in parcel.entities)
     home = next((record.entity for record in records if isinstance(record.entity, World)), None)
     for record, (_, fields) in zip(records, parcel.entities, strict=True):
         record.home = home

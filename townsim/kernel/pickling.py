@@ -15,6 +15,7 @@ from townsim.state.rights import CELL_MODULE
 from townsim.state.storage import EntityBase
 
 Recipe = tuple[Any, ...]
+_HEAP_TYPE = 1 << 9
 _FUNCTION_ATTRIBUTES = (
     "__annotations__",
     "__defaults__",
@@ -77,7 +78,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if recipe is None:
             if issubclass(kind, EntityBase) and (number := self.entity_number(obj)):
                 recipe = hook("entity", number)
-            elif kind is FunctionType or issubclass(kind, type):
+            elif kind is FunctionType or (issubclass(kind, type) and not is_built_in_class(obj)):
                 recipe = self.named(obj)
             elif kind is CodeType:
                 self.has_code = True
@@ -116,6 +117,11 @@ class _Later:
 
 def later(name: str, *args: Any) -> Any:
     return _Later(name, *args)
+
+
+def is_built_in_class(obj: Any) -> bool:
+    """Some, such as the class of functions, cannot be imported, yet must never be listed."""
+    return isinstance(obj, type) and obj.__module__ == "builtins" and not obj.__flags__ & _HEAP_TYPE
 
 
 def is_cell_function(obj: Any) -> bool:

@@ -41,6 +41,8 @@ class Parcel(Tagged, dict=True):
     """The Python that wrote `data`, if there is bytecode in it."""
     unsaved: list[str] = []
     """The values that only an inline kernel could be given."""
+    code: list[str] = []
+    """The functions and classes in `data` that the kernel has from no host. It is only a label."""
 
 
 class Source(Data):

@@ -1,22 +1,26 @@
 """The kernel's end of inject, retrieve and Refs."""
 
 import itertools
+import pickle
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from townsim.errors import UsageError
 from townsim.kernel.awaiting import AWAITABLE, DEFER, awaitable, defer
-from townsim.kernel.compiling import RESUME
+from townsim.kernel.compiling import FILENAME, RESUME
 from townsim.kernel.parcels import Live, Passengers, entity_class, live_part, with_live
-from townsim.kernel.pickling import Pickler, Recipe, Unpickler, global_names, is_cell_function
+from townsim.kernel.pickling import Pickler, Recipe, Unpickler, global_names, hook, is_cell_function
 from townsim.kernel.protocol import Found, Parcel
 from townsim.kernel.sessions import Sessions
+from townsim.kernel.shapes import shape_of
 from townsim.state.containers import plain, unboxed
 from townsim.state.decoding import Decoder
 from townsim.state.encoding import Untrackable
-from townsim.state.scalars import is_scalar, valid_text
+from townsim.state.rights import CELL_MODULE
+from townsim.state.scalars import PRIMITIVE_TYPES, is_scalar, valid_text
 from townsim.state.schema import schema_of
 from townsim.state.storage import EntityBase, Record, Tracked, blank, is_entity, record_of
 from townsim.state.store import Store
@@ -34,6 +38,8 @@ class _Outbound(Pickler):
         self.passengers = Passengers(store.catalog, lambda entity: None)
         self.store = store
         self.met_state = False
+        self.written: dict[str, bool] = {}
+        """The names of the code that goes by value, and whether a cell wrote it."""
         self._namespaces: dict[int, dict[str, Any]] = {}
 
     def entity_number(self, entity: EntityBase) -> int:
@@ -43,8 +49,17 @@ class _Outbound(Pickler):
         return self.passengers.number_of(entity)
 
     def special(self, obj: Any) -> Recipe | None:
-        if issubclass(type(obj), Tracked):
+        kind = type(obj)
+        if issubclass(kind, Tracked):
             self.met_state = True
+        elif kind is CodeType:
+            self.written[obj.co_qualname] = obj.co_filename == FILENAME
+        elif issubclass(kind, type) and obj.__module__ == CELL_MODULE:
+            if (shape := shape_of(obj)) is not None:
+                return hook("class", *shape)
+            self.written[obj.__qualname__] = True
+        elif _holds_only_primitives(obj):
+            return hook("objects", obj.shape, pickle.dumps(obj.ravel().tolist(), 5))
         if not is_cell_function(obj):
             return None
         base = self.sessions.base
@@ -52,7 +67,37 @@ class _Outbound(Pickler):
         scope |= {DEFER: defer, AWAITABLE: awaitable}
         scope |= self.sessions.shared | obj.__globals__
         names = {name: scope[name] for name in global_names(obj.__code__) if name in scope}
+        names |= _submodules(names, set(global_names(obj.__code__)))
         return self.function_in(obj, self._namespaces.setdefault(id(obj.__globals__), {}), names)
+
+    def code(self) -> list[str]:
+        """Outermost names only, and without what libraries added to a cell's classes."""
+        names = [name for name, by_cell in self.written.items() if by_cell] or self.written
+        return list(dict.fromkeys(name.partition(".")[0] for name in names))
+
+
+def _holds_only_primitives(obj: Any) -> bool:
+    """A column of text, which the host can then read without checking each step."""
+    numpy = sys.modules.get("numpy")
+    return (
+        numpy is not None
+        and type(obj) is numpy.ndarray
+        and obj.dtype == object
+        and obj.size > 1000
+        and set(map(type, obj.flat)) <= PRIMITIVE_TYPES
+    )
+
+
+def _submodules(names: dict[str, Any], used: set[str]) -> dict[str, ModuleType]:
+    """After `import xml.dom`, a function knows only `xml`, and the host must import both."""
+    pending = [value for value in names.values() if type(value) is ModuleType]
+    found: dict[str, ModuleType] = {}
+    for parent in pending:
+        for name in sorted(f"{parent.__name__}.{part}" for part in used):
+            if name in sys.modules and name not in found:
+                found[name] = sys.modules[name]
+                pending.append(found[name])
+    return {f"<{name}>": module for name, module in found.items()}
 
 
 class Transfer:
@@ -118,16 +163,20 @@ class Transfer:
     def pack(self, value: Any, *, copy: bool = False) -> Parcel:
         by_reference = self.store.in_host and not copy
         pickler = _Outbound(self.store, self.sessions)
+        live = Live({"value": value}, [], None)
         try:
             pickler.dump(value)
         except Exception:
             if not by_reference or pickler.met_state:
                 raise
-        if by_reference and not pickler.met_state:
-            return with_live(Parcel(b""), Live({"value": value}, [], None))
+            return with_live(Parcel(b"", code=pickler.code()), live)
         parcel = pickler.parcel()
-        parcel.buffers = [bytearray(buffer) for buffer in parcel.buffers]
-        parcel.entities = pickler.passengers.packed()
+        parcel.entities, parcel.code = pickler.passengers.packed(), pickler.code()
+        # Code is copied even inline, or it would lose its globals along with its session.
+        if by_reference and not (pickler.met_state or parcel.code):
+            return with_live(parcel, live)
+        if copy or self.store.in_host:  # else the buffers are on the pipe before a cell runs
+            parcel.buffers = [bytearray(buffer) for buffer in parcel.buffers]
         return parcel
 
     def _follow(self, root: tuple[Any, ...], steps: Sequence[tuple[str, Any]]) -> Any:

@@ -3,6 +3,7 @@
 import logging
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from townsim.runs.database import PathLike
 from townsim.runs.entries import read_definitions
 from townsim.runs.file import RunFile
 from townsim.runs.journal import FileJournal
+from townsim.runs.recall import recall_function
 from townsim.runtime.journal import Journal, Logged
 from townsim.runtime.link import Link
 from townsim.runtime.runtime import BackendName, BaseRuntime, connect
@@ -80,6 +82,7 @@ class Runtime(BaseRuntime):
         """Restore what the file holds. Its code gives way to these classes and modules."""
         stored = read_definitions(journal.file.query)
         cargo = link.cargo
+        cargo.era = journal.last_number
         replacement = cargo.definitions_of(current_code) if stored else None
         if replacement is not None:
             replacement.replaces = True
@@ -87,6 +90,9 @@ class Runtime(BaseRuntime):
             journal.replacement = Logged(number, replacement, p.encode(replacement), p.Outcome())
         definitions = [x.entry for x in stored if isinstance(x.entry, p.Define)]
         cargo.modules_sent.update(source.name for entry in definitions for source in entry.modules)
+        cargo.manifest.modules.update(x.name for entry in definitions for x in entry.modules)
+        cargo.manifest.stored.update(name for entry in definitions for name in entry.names)
+        cargo.manifest.recall = partial(recall_function, journal.file.query, cargo.catalog)
 
         def load_stored_code() -> None:
             modules = SentModules()

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from townsim.errors import UsageError
-from townsim.kernel.parcels import Live, Passengers, copies_of, live_part, with_live
+from townsim.kernel.parcels import Live, Passengers, copies_of, entity_class, live_part, with_live
 from townsim.kernel.pickling import Pickler, Recipe, Unpickler, hook
 from townsim.kernel.protocol import Define, Found, Parcel, Source
+from townsim.kernel.shapes import class_of
+from townsim.runtime.intake import FieldDecoder, Intake, Untrusted, plain_data
+from townsim.runtime.manifest import Manifest
 from townsim.runtime.ref import Address, Ref, address_of
 from townsim.runtime.sources import own_sources
+from townsim.runtime.vetted import MISSING
 from townsim.state.catalog import Catalog
 from townsim.state.decoding import Decoder
-from townsim.state.storage import EntityBase, record_of
+from townsim.state.storage import EntityBase, Record, record_of
+
+_BRIDGE = " To let cells use an object that must stay in this process, give it to bridge()."
 
 
 class Packed(NamedTuple):
@@ -31,13 +38,16 @@ class _Sender(Pickler):
         self.passengers = passengers
         self.by_value: dict[str, Any] = {}
         self.met_ref = False
+        self._met: dict[int, Any] = {}
 
     def entity_number(self, entity: EntityBase) -> int:
         return self.passengers.number_of(entity) if self.passengers else 0
 
     def named(self, thing: Any) -> Recipe | None:
-        name = self.catalog.name_of(thing)
         defining = self.passengers is None
+        # Another process that opens this runtime has other functions of the same names.
+        marked = type(thing) is FunctionType and (not defining or "<" in thing.__qualname__)
+        name = self.catalog.name_of(thing, f"@{self.cargo.era}" if marked else "")
         unsent = name in self.catalog.listed and name not in self.cargo.defined
         if name is not None and unsent and (defining or type(thing) is FunctionType):
             self.by_value[name] = thing
@@ -45,6 +55,7 @@ class _Sender(Pickler):
         return super().named(thing)
 
     def special(self, obj: Any) -> Recipe | None:
+        self._met.setdefault(id(obj if callable(obj) else type(obj)), obj)
         if issubclass(type(obj), ModuleType):
             self.cargo.modules_met.append(obj.__name__)
         address = address_of(obj) if type(obj) is Ref else obj
@@ -55,9 +66,14 @@ class _Sender(Pickler):
         self.met_ref = True
         return hook("ref", address.root, address.steps)
 
-    def send(self, value: Any) -> Parcel:
-        self.dump(value)
+    def note(self, values: dict[str, Any]) -> None:
+        self.cargo.manifest.note(self._met.values(), has_code=self.has_code)
+        self.cargo.manifest.note(filter(callable, values.values()))
+
+    def send(self, values: dict[str, Any]) -> Parcel:
+        self.dump(values)
         self.dump(dict(self.by_value))
+        self.note(values)
         return self.parcel()
 
 
@@ -66,6 +82,9 @@ class Cargo:
         self.by_reference = by_reference
         self.recorded = recorded
         self.catalog = Catalog(grows=True)
+        self.manifest = Manifest(self.catalog, inline=by_reference)
+        self.era = 0
+        """How many entries the runtime had when this process opened it."""
         self.numbers: WeakKeyDictionary[EntityBase, int] = WeakKeyDictionary()
         """The host's entities that have been injected."""
         self.defined: set[str] = set()
@@ -73,6 +92,7 @@ class Cargo:
         self.modules_sent: set[str] = set()
         self._carried: set[str] = set()
         self._names_seen = 0
+        self._shapes: dict[str, type] = {}
 
     def _known(self, entity: Any) -> int | None:
         if type(entity) is Ref:
@@ -100,6 +120,7 @@ class Cargo:
                 self._forget(self.catalog.met[seen:])
                 raise refusal from None
         parcel.entities = passengers.packed()
+        self.manifest.note(passengers.met.values())
         return Packed(parcel, passengers.entities)
 
     def _send(self, values: dict[str, Any], passengers: Passengers) -> Parcel:
@@ -121,7 +142,9 @@ class Cargo:
                 self._send({name: value}, Passengers(self.catalog, self._known, stand_in=Ref))
             except Exception:
                 break
-        return UsageError(f"{name} cannot be sent to the runtime: {str(error).rstrip('.')}.")
+        advice = "" if isinstance(error, UsageError) else _BRIDGE
+        why = str(error).rstrip(".")
+        return UsageError(f"{name} cannot be sent to the runtime: {why}.{advice}")
 
     def _lend(self, values: dict[str, Any], passengers: Passengers) -> Parcel:
         """Pickling here only finds the entities and the Refs, and fills a run file."""
@@ -136,6 +159,7 @@ class Cargo:
                 raise UsageError(f"{name} cannot be sent to the runtime: {error}.") from None
             except Exception:
                 unsaved.append(name)
+            sender.note({name: value})
             self._carried.update(sender.by_value)
             (copied if sender.met_ref and name not in unsaved else lent)[name] = value
         parcel = Parcel(b"")
@@ -161,6 +185,7 @@ class Cargo:
         for module in dict.fromkeys([*modules, *self.modules_met]):
             sources.extend(own_sources(module, self.modules_sent))
         self._names_seen, self.modules_met = len(met), []
+        self.manifest.modules.update(source.name for source in sources)
         if not (sources or classes):
             return None
         entry = Define(sources, classes, list(wanted))
@@ -171,6 +196,7 @@ class Cargo:
         """The same for some classes, modules and sources."""
         sources = [thing for thing in code if isinstance(thing, Source)]
         self.modules_sent.update(source.name for source in sources)
+        self.manifest.modules.update(source.name for source in sources)
         self.modules_met.extend(x.__name__ for x in code if isinstance(x, ModuleType))
         for thing in code:
             if isinstance(thing, type):
@@ -189,17 +215,70 @@ class Cargo:
             self._forget([*wanted, *self.catalog.met[seen:]])
             names = ", ".join(thing.__name__ for thing in wanted.values())
             raise UsageError(
-                f"the code of {names} cannot be sent to the runtime: {error}."
+                f"the code of {names} cannot be sent to the runtime: {error}.{_BRIDGE}"
             ) from None
         self.defined.update(sender.by_value)
         return parcel
 
-    def unpack(self, parcel: Parcel) -> Any:
+    def unpack(self, parcel: Parcel, *, trust: bool = False) -> Any:
+        """Every object that comes from a kernel is built here. Only `trust` lets it choose code."""
+        if parcel.code and not trust:
+            names = ", ".join(parcel.code[:5])[:300]
+            raise Untrusted(f"it holds code from the runtime ({names}), which the host would run")
         live = live_part(parcel)
-        if live is not None:
+        # An inline kernel's object is handed over as it is, but is held to the same rule.
+        if live is not None and (trust or not parcel.data):
             return live.values["value"]
-        records = copies_of(parcel, self.catalog.resolve)
-        return Unpickler(parcel, self.catalog, entity=lambda n: records[-n - 1].entity).load()
+        try:
+            value = self._load(parcel) if trust else self._load_checked(parcel)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"{type(error).__name__}: {error!s:.300}") from error
+        return value if live is None else live.values["value"]
+
+    def _load_checked(self, parcel: Parcel) -> Any:
+        with Intake(self.manifest) as intake:
+            records = copies_of(parcel, partial(FieldDecoder, intake))
+            hooks = self._hooks(records)
+            hooks["class"] = partial(intake.unwatched, self._class_of)
+            return intake.unpickle(parcel, **hooks)
+
+    def _load(self, parcel: Parcel) -> Any:
+        records = copies_of(parcel, partial(Decoder, self._resolve))
+        return Unpickler(parcel, self.catalog, named=self._resolve, **self._hooks(records)).load()
+
+    def _hooks(self, records: list[Record]) -> dict[str, Any]:
+        return {
+            "entity": lambda number: records[-number - 1].entity,
+            "class": self._class_of,
+            "objects": _object_array,
+        }
+
+    def _resolve(self, name: str) -> Any:
+        found = self.manifest.find(name)
+        return self.catalog.resolve(name) if found is MISSING else found
+
+    def _class_of(self, *shape: Any) -> type:
+        """The same class each time, so that two retrieved objects can be equal."""
+        key = repr(shape)
+        if key not in self._shapes:
+            self._shapes[key] = class_of(*shape)
+        return self._shapes[key]
 
     def scalar(self, found: Found) -> Any:
-        return Decoder(self.catalog.resolve, int).decode(found.value)
+        if type(found.value) not in (dict, list):
+            return found.value
+        with Intake(self.manifest) as intake:
+            return FieldDecoder(intake, int).decode(found.value)
+
+    def entity_class(self, name: str) -> type:
+        with Intake(self.manifest) as intake:
+            return entity_class(intake.name, str(name))
+
+
+def _object_array(shape: tuple[int, ...], data: bytes) -> Any:
+    import numpy
+
+    items = plain_data(data)
+    return numpy.fromiter(items, object, len(items)).reshape(shape)

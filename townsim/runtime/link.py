@@ -47,6 +47,11 @@ def check_type(name: str, kind: Any) -> None:
         raise UsageError(f"{name} must be a type, such as int or list[str], not {kind!r:.60}.")
 
 
+def check_trust(trust: object) -> None:
+    if type(trust) is not bool:
+        raise UsageError(f"trust must be True or False, not {trust!r:.60}.")
+
+
 class Link:
     def __init__(self, engine: Engine, cargo: Cargo, backend: str) -> None:
         self.backend = backend
@@ -105,12 +110,19 @@ class Link:
         weakref.finalize(keeper, self._released.append, found.number)
         return keeper
 
-    def retrieve(self, address: Address, kind: Any, from_json: bool = False) -> Any:
+    def retrieve(
+        self, address: Address, kind: Any, from_json: bool = False, trust: bool = False
+    ) -> Any:
+        check_trust(trust)
         check_type("kind", kind)
         outcome = self._ask(p.Retrieve, subject=address)
         if outcome.failure is not None and outcome.failure.kind != "UsageError":
             raise UsageError(f"{address.label} cannot be retrieved: {outcome.failure.message}")
-        value = self.cargo.unpack(value_of(outcome, p.Parcel))
+        parcel = value_of(outcome, p.Parcel)
+        try:
+            value = self.cargo.unpack(parcel, trust=trust)
+        except UsageError as error:
+            raise UsageError(f"{address.label} cannot be retrieved: {error}") from error.__cause__
         if kind is not None:
             try:
                 return TypeCheck(kind)(value) if from_json else TypeCheck(kind).exactly(value)

@@ -156,7 +156,7 @@ class Ref:
         address = address_of(self)
         if address.class_name is not None:
             with suppress(UsageError):  # a class that only the kernel can import
-                return address.link.cargo.catalog.resolve(address.class_name)
+                return address.link.cargo.entity_class(address.class_name)
         return Ref
 
     def __getattr__(self, name: str) -> Any:

@@ -110,12 +110,15 @@ class BaseRuntime:
         self._link.switchboard.connect(bridge_to(name, obj, description, None, methods, threads))
 
     @overload
-    def retrieve(self, name: str | Ref, kind: type[T]) -> T: ...
+    def retrieve(self, name: str | Ref, kind: type[T], *, trust: bool = False) -> T: ...
     @overload
-    def retrieve(self, name: str | Ref, kind: Any = None) -> Any: ...
-    def retrieve(self, name: str | Ref, kind: Any = None) -> Any:
-        """A copy of a shared object or of an orchestrator's variable, checked against `kind`."""
-        return self._orchestrator.retrieve(name, kind)
+    def retrieve(self, name: str | Ref, kind: Any = None, *, trust: bool = False) -> Any: ...
+    def retrieve(self, name: str | Ref, kind: Any = None, *, trust: bool = False) -> Any:
+        """A copy of a shared object or of an orchestrator's variable, checked against `kind`.
+
+        Only with `trust` may it hold code that a cell wrote, which then runs in this process.
+        """
+        return self._orchestrator.retrieve(name, kind, trust=trust)
 
     def execute(self, code: str) -> CellResult:
         """Run one cell in the orchestrator's own session, which may do anything."""

@@ -71,16 +71,20 @@ class Session:
         )
 
     @overload
-    def retrieve(self, name: str | Ref, kind: type[T]) -> T: ...
+    def retrieve(self, name: str | Ref, kind: type[T], *, trust: bool = False) -> T: ...
     @overload
-    def retrieve(self, name: str | Ref, kind: Any = None) -> Any: ...
-    def retrieve(self, name: str | Ref, kind: Any = None) -> Any:
-        """A copy of a variable of the session or of a shared object, checked against `kind`."""
+    def retrieve(self, name: str | Ref, kind: Any = None, *, trust: bool = False) -> Any: ...
+    def retrieve(self, name: str | Ref, kind: Any = None, *, trust: bool = False) -> Any:
+        """A copy of a variable of the session or of a shared object, checked against `kind`.
+
+        Only with `trust` may it hold code that a cell wrote, which then runs in this process.
+        """
         if isinstance(name, Ref):
-            return self._link.retrieve(address_of(name), kind)
+            return self._link.retrieve(address_of(name), kind, trust=trust)
         if not isinstance(name, str):
             raise UsageError(f"retrieve takes a name or a Ref, not {type(name).__name__}.")
-        return self._use().retrieve(Address(self._link, ("name", name, self.name), name), kind)
+        address = Address(self._link, ("name", name, self.name), name)
+        return self._use().retrieve(address, kind, trust=trust)
 
     def reset(self) -> None:
         """Drop its variables and its agent's conversation. It keeps `me` and its rights."""

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import sysconfig
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,6 +65,11 @@ def _own_source(name: str) -> Source | None:
         return None
     text = read_source(place.path)
     return None if text is None else Source(name, text, place.path, place.folders is not None)
+
+
+@lru_cache(maxsize=1024)
+def is_own(module: str) -> bool:
+    return bool(module) and _own_source(module) is not None
 
 
 def imports_of(source: Source) -> Iterator[str]:

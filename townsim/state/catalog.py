@@ -36,8 +36,11 @@ class Catalog:
     def forget(self, name: str) -> None:
         self._names.pop(id(self.listed.pop(name)), None)
 
-    def name_of(self, thing: Any) -> str | None:
-        """None for what a cell defined, and for what is unknown to a catalog that cannot grow."""
+    def name_of(self, thing: Any, mark: str = "") -> str | None:
+        """None for what a cell defined, and for what is unknown to a catalog that cannot grow.
+
+        `mark` is added to the name if the thing has to be listed now.
+        """
         known = self._names.get(id(thing))
         if known is not None:
             return known[0]
@@ -52,6 +55,7 @@ class Catalog:
             return name
         if not self.grows:
             return None
+        name += mark
         if name in self.listed or self._is_taken(name):
             name = f"{name}#{len(self.listed) + 2}"
         self.add(name, thing)
@@ -66,11 +70,15 @@ class Catalog:
             holder = self.modules.get(module) or importlib.import_module(module)
             return reduce(getattr, path.split("."), holder)
         except (ImportError, AttributeError) as error:
-            if self.fallback is not None:
-                load, self.fallback = self.fallback, None
-                load()
+            if self.load_more():
                 return self.resolve(name)
             raise UsageError(f"cannot find {path} of module {module}: {error}") from None
+
+    def load_more(self) -> bool:
+        load, self.fallback = self.fallback, None
+        if load is not None:
+            load()
+        return load is not None
 
     def _is_taken(self, name: str) -> bool:
         """A class from before a module was reloaded must not hide its successor."""

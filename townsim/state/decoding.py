@@ -145,15 +145,24 @@ class Decoder(_Reader):
             return self._note(self.resolve(parts["global"]))
         index = len(self._seen)
         self._seen.append(_UNFINISHED)
-        value = self._seen[index] = self.decode(parts["make"])(*self._all(parts["args"]))
+        value = self._seen[index] = self.make(self.decode(parts["make"]), self._all(parts["args"]))
         if "state" in parts:
-            _set_state(value, self.decode(parts["state"]))
+            self.set_state(value, self.decode(parts["state"]))
+        self.fill(value, parts)
+        return value
+
+    def make(self, maker: Any, args: list[Any]) -> Any:
+        return maker(*args)
+
+    def set_state(self, value: Any, state: Any) -> None:
+        _set_state(value, state)
+
+    def fill(self, value: Any, parts: dict[str, Any]) -> None:
         for item in parts.get("items", ()):
             value.append(self.decode(item))
         for pair in parts.get("pairs", ()):
             key, item = self._all(pair)
             value[key] = item
-        return value
 
 
 def _set_state(value: Any, state: Any) -> None:

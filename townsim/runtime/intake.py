@@ -1,0 +1,314 @@
+"""Builds what a kernel sends back, without letting it choose code for the host to run.
+
+Pickles and encoded fields ask for the same four things, and `Intake` decides each: to name
+something, to call it, to allocate an instance of it, and to fill an object in.
+"""
+
+import inspect
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from enum import Enum
+from types import FunctionType, MethodType
+from typing import Any, ClassVar, NoReturn, Self
+from zoneinfo import ZoneInfo
+
+from townsim.errors import UsageError
+from townsim.kernel.protocol import Parcel
+from townsim.runtime.manifest import Manifest
+from townsim.runtime.vetted import MISSING, vetted
+from townsim.runtime.watch import Watch
+from townsim.state.decoding import Decoder
+from townsim.state.storage import EntityBase
+
+ADVICE = "Use plain data instead, or have the caller pass trust=True."
+
+
+class Untrusted(UsageError):
+    def __init__(self, why: str) -> None:
+        super().__init__(f"{why}. {ADVICE}")
+
+
+def _label(thing: Any) -> str:
+    return str(getattr(thing, "__qualname__", None) or f"a {type(thing).__name__}")[:100]
+
+
+def _references(make: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
+    made = make(*args, **kwargs)
+    return made, sys.getrefcount(made)
+
+
+_UNSHARED = _references(object, (), {})[1]
+
+
+class Intake:
+    """For one answer of a kernel."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.watch = Watch()
+        self._named: dict[str, Any] = {}
+        self._vetted: dict[int, Any] = {}
+        self._foreign: dict[int, Any] = {}
+        """What the host had before this answer, and must not have changed by it."""
+        self._stand_ins: dict[str, Callable[..., Any]] = {
+            "builtins:getattr": self._member,
+            "builtins:type": lambda value: self._only(value, None, ..., NotImplemented).__class__,
+            "cloudpickle.cloudpickle:_builtin_type": self._builtin_type,
+            "copyreg:__newobj__": lambda cls, *args: self.allocate(cls, args),
+            "copyreg:__newobj_ex__": self.allocate,
+            "copyreg:_reconstructor": self._reconstruct,
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.watch.close()
+        if self.watch.refused:
+            raise Untrusted(
+                f"rebuilding it would have an effect in the host ({self.watch.refused})"
+            ) from None
+
+    def name(self, name: str) -> Any:
+        if name not in self._named:
+            self._named[name] = found = self._find(name)
+            self._foreign[id(found)] = found
+        return self._named[name]
+
+    def _find(self, name: str) -> Any:
+        module, _, path = name.partition(":")
+        found = self._stand_ins.get(name) or vetted(module, path)
+        if found is not MISSING:
+            return self.permit(found)
+        found = self.unwatched(self.manifest.find, name)
+        if found is MISSING:
+            raise Untrusted(
+                f"it needs {module:.100}.{path:.100}, which the host did not send and does not "
+                "know as a data type"
+            )
+        if not (isinstance(found, type) and issubclass(found, EntityBase | Enum)):
+            self.watch.start()
+        return found
+
+    def permit(self, maker: Any) -> Any:
+        self._vetted[id(maker)] = self._foreign[id(maker)] = maker
+        return maker
+
+    def unwatched(self, work: Callable[..., Any], *args: Any) -> Any:
+        """For our own work, which may load stored code or generate a class's methods."""
+        was_on = self.watch.on
+        self.watch.stop()
+        try:
+            return work(*args)
+        finally:
+            if was_on:
+                self.watch.start()
+
+    def call(self, maker: Any, args: Any) -> Any:
+        if isinstance(maker, type):
+            self.check_class(maker)
+            if issubclass(maker, Enum):
+                (value,) = args  # with more, an enum makes a class
+                return self._made(maker, (value,))
+        function = maker.__func__ if type(maker) is MethodType else maker
+        if id(maker) not in self._vetted and not self.manifest.makes(function):
+            raise Untrusted(f"rebuilding it would call {_label(maker)} in the host")
+        return self._made(maker, args)
+
+    def allocate(self, cls: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        self.check_class(cls)
+        return self._made(cls.__new__, (cls, *args), kwargs)
+
+    def check_class(self, cls: Any) -> None:
+        if not isinstance(cls, type) or issubclass(cls, type | EntityBase):
+            raise Untrusted(f"it asks for an instance of {_label(cls)}")
+        if id(cls) not in self._vetted and hasattr(cls, "__del__"):
+            raise Untrusted(f"{_label(cls)}.__del__ would run in the host on the runtime's data")
+        # An array's constructor would take any bytes for pointers to objects.
+        array = getattr(sys.modules.get("numpy"), "ndarray", ())
+        if issubclass(cls, array) and cls.__name__ != "MaskedConstant":
+            raise Untrusted(f"rebuilding it would call {_label(cls)} in the host")
+
+    def _made(self, make: Any, args: Any, kwargs: dict[str, Any] | None = None) -> Any:
+        made, references = _references(make, args, kwargs or {})
+        if references > _UNSHARED:  # a singleton, an enum's member, something from a cache
+            self._foreign[id(made)] = made
+        return made
+
+    def check_change(self, target: Any) -> None:
+        if id(target) in self._foreign:
+            raise Untrusted(f"rebuilding it would alter {_label(target)} in the host")
+
+    def set_state(self, target: Any, state: Any) -> None:
+        self.check_change(target)
+        if hasattr(type(target), "__setstate__"):
+            if type(state) is dict:
+                state.pop("_restore_to_pylab", None)  # a figure would open a window
+            type(target).__setstate__(target, state)
+            return
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        if attributes:
+            # Not `vars`, which for a bound method gives the function's own.
+            object.__getattribute__(target, "__dict__").update(attributes)
+        for name, value in (slots or {}).items():
+            if name in ("__class__", "__dict__"):
+                raise Untrusted(f"rebuilding it would set {name}")
+            object.__setattr__(target, name, value)
+
+    def _member(self, holder: Any, name: str) -> Any:
+        """`getattr`, as far as pickles use it: for enum members and for methods."""
+        cls: Any = holder if isinstance(holder, type) else type(holder)
+        if holder is cls and issubclass(cls, Enum) and name in cls.__members__:
+            return cls[name]
+        if holder is ZoneInfo and name == "_unpickle":
+            return self.permit(lambda key, cached: ZoneInfo(key))
+        if type(holder) is list and name == "remove":  # how an artist leaves its axes
+            return holder.remove
+        member = inspect.getattr_static(cls, name, None)
+        function = getattr(member, "__func__", member)
+        if type(function) is not FunctionType or self._by_name(function) is not function:
+            raise Untrusted(f"it needs the attribute {name!r:.100} of {_label(holder)}")
+        return member.__get__(None if holder is cls else holder, cls)
+
+    def _by_name(self, function: FunctionType) -> Any:
+        listed = (name for name, x in self.manifest.catalog.listed.items() if x is function)
+        return self.name(next(listed, f"{function.__module__}:{function.__qualname__}"))
+
+    def _builtin_type(self, name: str) -> Any:
+        if name not in ("MappingProxyType", "MethodType", "SimpleNamespace"):
+            raise Untrusted("it holds code, or a type that only code needs")
+        return self.permit(getattr(types, name))
+
+    def _reconstruct(self, cls: Any, base: Any, state: Any) -> Any:
+        self.check_class(cls)
+        if self._only(base, object, dict, list, set, tuple, str, int, float) is object:
+            return object.__new__(cls)
+        made = base.__new__(cls, state)
+        if base in (dict, list, set):
+            base.__init__(made, state)
+        return made
+
+    @staticmethod
+    def _only(value: Any, *allowed: Any) -> Any:
+        if not any(value is choice for choice in allowed):
+            raise Untrusted(f"rebuilding it would use {_label(value)} in the host")
+        return value
+
+    def unpickle(self, parcel: Parcel, **hooks: Callable[..., Any]) -> Any:
+        try:
+            return plain_data(parcel.data, parcel.buffers)
+        except _NotPlain:
+            pass
+        hooks["named"] = self.name
+
+        def hook(what: str, /, *args: Any) -> Any:
+            if what not in hooks:
+                raise Untrusted("it holds code")
+            return hooks[what](*args)
+
+        return _Unpickler(parcel, self, self.permit(hook)).load()
+
+
+class _NotPlain(pickle.UnpicklingError):
+    pass
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise _NotPlain("it is not plain data")
+
+
+def plain_data(data: bytes, buffers: Any = None) -> Any:
+    """At the speed of the C unpickler, which is safe only while it can name nothing."""
+    return _PlainUnpickler(io.BytesIO(data), buffers=buffers).load()
+
+
+def _changing(code: bytes, target: Callable[[Any], Any]) -> Callable[[Any], None]:
+    step = pickle._Unpickler.dispatch[code[0]]
+
+    def checked(self: Any) -> None:
+        self.intake.check_change(target(self))
+        step(self)
+
+    return checked
+
+
+class _Unpickler(pickle._Unpickler):
+    """The Python one, since only its steps can be replaced."""
+
+    stack: list[Any]
+
+    def __init__(self, parcel: Parcel, intake: Intake, hook: Callable[..., Any]) -> None:
+        super().__init__(io.BytesIO(parcel.data), buffers=parcel.buffers)
+        self.intake = intake
+        self.hook = hook
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self.hook if name == "townsim_hook" else self.intake.name(f"{module}:{name}")
+
+    def _reduce(self) -> None:
+        args = self.stack.pop()
+        self.stack[-1] = self.intake.call(self.stack[-1], args)
+
+    def _new(self) -> None:
+        args = self.stack.pop()
+        self.stack[-1] = self.intake.allocate(self.stack[-1], args)
+
+    def _new_with_keywords(self) -> None:
+        kwargs, args = self.stack.pop(), self.stack.pop()
+        self.stack[-1] = self.intake.allocate(self.stack[-1], args, kwargs)
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        self.intake.set_state(self.stack[-1], state)
+
+    def _obsolete(self) -> NoReturn:
+        raise pickle.UnpicklingError("it uses a step that no kernel writes")
+
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
+        **pickle._Unpickler.dispatch,
+        pickle.REDUCE[0]: _reduce,
+        pickle.NEWOBJ[0]: _new,
+        pickle.NEWOBJ_EX[0]: _new_with_keywords,
+        pickle.BUILD[0]: _build,
+        pickle.APPEND[0]: _changing(pickle.APPEND, lambda self: self.stack[-2]),
+        pickle.SETITEM[0]: _changing(pickle.SETITEM, lambda self: self.stack[-3]),
+        **{
+            code[0]: _changing(code, lambda self: self.metastack[-1][-1])
+            for code in (pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS)
+        },
+        **dict.fromkeys(
+            pickle.INST + pickle.OBJ + pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _obsolete
+        ),
+    }
+
+
+class FieldDecoder(Decoder):
+    def __init__(self, intake: Intake, entity: Callable[[int], Any]) -> None:
+        super().__init__(intake.name, entity)
+        self.intake = intake
+
+    def _read_record(self, parts: list[Any]) -> Any:
+        self.intake.check_class(self.resolve(parts[0]))
+        if any(name.startswith("__") for name in parts[1]):
+            raise Untrusted("rebuilding it would set a special attribute")
+        return super()._read_record(parts)
+
+    def _read_enum(self, parts: list[Any]) -> Any:
+        if not issubclass(self.resolve(parts[0]), Enum):
+            raise Untrusted(f"{parts[0]:.100} is not an enum")
+        return super()._read_enum(parts)
+
+    def make(self, maker: Any, args: list[Any]) -> Any:
+        return self.intake.call(maker, args)
+
+    def set_state(self, value: Any, state: Any) -> None:
+        self.intake.set_state(value, state)
+
+    def fill(self, value: Any, parts: dict[str, Any]) -> None:
+        if "items" in parts or "pairs" in parts:
+            self.intake.check_change(value)
+        super().fill(value, parts)
