@@ -102,7 +102,8 @@ class Mind:
                     self.history, self.unheard = whole, ()
                     raise
                 self._forget()
-        parsed = parse_json(reply) if self.interface == "choice" else parse_code(reply)
+        choosing = self.interface == "choice"
+        parsed = parse_json(reply) if choosing else parse_code(reply, briefing.reference)
         # Without the list of options, which holds only for the moment.
         heard = Message("user", valid_text(prompts.paragraphs(*self.unheard)))
         self.history += (heard, Message("assistant", valid_text(parsed.kept)))

@@ -11,6 +11,7 @@ You act by writing Python. It runs in a live runtime, on real objects that other
 
 - Reply with one ```python block. You are then shown what it printed, or its error.
 - You see names and types, not the data. Print what you need to know.
+- A line `x?` shows the fields, methods and docs of any object x; `x??` shows more.
 - Your variables last from one block to the next; variables() lists them. \
 `random` and `math` are imported.
 - Change shared entities only through methods marked @action. A character's actions are for \

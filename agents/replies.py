@@ -9,6 +9,8 @@ from typing import Any
 
 from townsim.agents.fences import END_OF_THINK, THINK, Block, fenced, read_thought, source_of, split
 from townsim.agents.model import Reply
+from townsim.kernel.compiling import parse_cell
+from townsim.kernel.questions import is_question
 
 __all__ = ["Parsed", "fenced", "parse_code", "parse_json"]
 
@@ -21,6 +23,7 @@ _WANT_JSON = "Reply with one JSON object and nothing else."
 _TOOL_MARKUP = re.compile(r"^[ \t]*+(?:<tool_call>|<function[=_]|\[TOOL_CALLS\])", re.MULTILINE)
 _INVENTED = re.compile(r"^[ \t#*>]*+(?:output|result|observation)s?\**+:", re.I | re.M)
 _CALL = re.compile(r"[\w\])]\(")
+_QUESTION = re.compile(r"\w++(?:(?:\.\w|[\[(]).*)?\?\??")
 _JSON_MARK = re.compile(rf"""{THINK}|\{{(?=\s*+(?:["'}}]|\w++\s*+:|\Z))""", re.IGNORECASE)
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _EMPTY_FENCE = re.compile(r"(?<![`~])(?:`{3,}+|~{3,}+)\w*+\s*+\Z")
@@ -44,8 +47,8 @@ class Parsed:
     """For the model: why there is nothing to run."""
 
 
-def parse_code(reply: Reply) -> Parsed:
-    """Find the first block of Python in a reply."""
+def parse_code(reply: Reply, reference: str = "") -> Parsed:
+    """Find the first block of Python in a reply. `reference` holds the names that it may use."""
     if len(reply.text) > MAX_CHARACTERS:
         return _too_long(reply)
     text = _normal(reply.text)
@@ -53,6 +56,7 @@ def parse_code(reply: Reply) -> Parsed:
     thoughts, parts = ([], whole) if (whole := _unfenced_code(text)) else split(text)
     if thoughts:
         parts = _unfenced_code(source_of(parts)) or parts
+    parts = _bare_question(source_of(parts), reference) or parts
     return replace(_code_in(parts, reply), reasoning=_reasoning(reply, thoughts))
 
 
@@ -127,16 +131,31 @@ def _unfenced_code(text: str) -> list[str | Block]:
     return []
 
 
+def _bare_question(text: str, reference: str) -> list[str | Block]:
+    """`sales?` is code, while `Ready?` is a question for the user."""
+    lines = [line.strip().strip("`") for line in text.strip().split("\n") if line.strip()]
+    matches = [_QUESTION.fullmatch(line) for line in lines]
+    if not lines or not all(matches) or not _is_code("\n".join(lines)):
+        return []
+    word = lines[0].removesuffix("?")
+    if word.isalpha() and not word.islower() and not re.search(rf"\b{word}\b", reference):
+        return []
+    return [Block("python", "\n".join(lines), closed=False, source=text)]
+
+
 def _is_code(text: str, needs: tuple[type[ast.AST], ...] = (ast.Call, ast.stmt)) -> bool:
     """Whether `text` is Python that does something, rather than words or output that parse."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(_dedent(text))
+            tree = parse_cell(_dedent(text))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
     if any(isinstance(line, ast.AnnAssign) and not line.value for line in tree.body):
         return False  # "Answer: f(x)"
-    return any(isinstance(n, needs) and not isinstance(n, ast.Expr) for n in ast.walk(tree))
+    return any(
+        isinstance(n, needs) and (is_question(n) or not isinstance(n, ast.Expr))
+        for n in ast.walk(tree)
+    )
 
 
 def _dedent(code: str) -> str:

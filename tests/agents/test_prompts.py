@@ -142,7 +142,7 @@ def test_an_object_injected_between_tasks_is_in_the_next_prompt(runtime):
     agent.run("Ready?")
     runtime.inject("basket", [1, 2], "Eggs")
     assert agent.run("Count").value == 2
-    assert "basket: list  # Eggs" in everything_in(model.requests[1])
+    assert "basket: list[int]  # Eggs" in everything_in(model.requests[1])
 
 
 def test_the_classes_that_the_prompt_shows_can_be_named_in_code(runtime):

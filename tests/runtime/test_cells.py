@@ -43,7 +43,7 @@ def test_a_function_sees_the_variables_of_later_cells(ada):
 def test_a_session_outlives_clearing_its_globals(ada):
     ada.execute("globals().clear()")
     ada.execute("def name(): return me.name.upper()\ndef four(): return math.isqrt(16)")
-    assert (ada.execute("name()").output, ada.retrieve("four")()) == ("'ADA'\n", 4)
+    assert (ada.execute("name()").output, ada.retrieve("four", trust=True)()) == ("'ADA'\n", 4)
 
 
 def test_the_last_value_follows_the_prints_and_is_evaluated_once(ada):

@@ -15,8 +15,10 @@ from townsim.kernel.cell_run import CellRun, Finished, aftermath
 from townsim.kernel.compiling import RESUME, SHOW, names_in
 from townsim.kernel.describe import Describer
 from townsim.kernel.explain import cell_failure
+from townsim.kernel.inspecting import answer
 from townsim.kernel.moves import Moves
 from townsim.kernel.proxies import dispatcher
+from townsim.kernel.questions import ASK
 from townsim.kernel.runner import Runner, active
 from townsim.kernel.seeding import seed_numpy
 from townsim.kernel.sessions import Session, Sessions
@@ -34,6 +36,7 @@ class Cells:
                 "drop": self._drop,
                 "__import__": self._import,
                 SHOW: _show,
+                ASK: _ask,
                 RESUME: self.resume_stop,
                 DEFER: defer,
                 AWAITABLE: awaitable,
@@ -149,6 +152,10 @@ class Cells:
         if not had_numpy:
             seed_numpy(self.runner.drawn)
         return module
+
+
+def _ask(text: str, full: bool, value: Any, attribute: str = "") -> None:
+    print(answer(authority(active()), text, full, value, attribute))
 
 
 def _show(value: Any) -> None:

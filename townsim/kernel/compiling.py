@@ -7,6 +7,7 @@ from types import CodeType
 
 from townsim.kernel.awaiting import mark_awaited_calls
 from townsim.kernel.pickling import global_names
+from townsim.kernel.questions import ask_questions, find_questions, mark_questions
 
 FILENAME = "<cell>"
 SHOW = "__show__"
@@ -44,12 +45,32 @@ class _Uncatchable(ast.NodeTransformer):
         return node
 
 
+def parse_cell(source: str) -> ast.Module:
+    """Python's own grammar, and `x?` as a statement."""
+    try:
+        return _parse(source)
+    except SyntaxError:
+        if "?" in source and (questions := find_questions(source)).marks:
+            tree = _parse(questions.source)
+            if mark_questions(tree, questions.marks):
+                return tree
+        raise
+
+
+def _parse(source: str) -> ast.Module:
+    flags = _FLAGS | ast.PyCF_ONLY_AST
+    tree: ast.Module = compile(source, FILENAME, "exec", flags, dont_inherit=True)
+    return tree
+
+
 @lru_cache(maxsize=2048)
 def compile_cell(source: str) -> CodeType:
     with warnings.catch_warnings():
         # A warning would show only the first time that this source is seen.
         warnings.simplefilter("ignore")
-        tree = compile(source, FILENAME, "exec", _FLAGS | ast.PyCF_ONLY_AST, dont_inherit=True)
+        tree = parse_cell(source)
+        if "?" in source:
+            ask_questions(tree)
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
             tree.body[-1] = _call(SHOW, last, last.value)
         for step in tree.body if "__main__" in source else ():

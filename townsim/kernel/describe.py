@@ -3,11 +3,14 @@
 import dataclasses
 import inspect
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum
+from functools import partial
 from typing import Any, get_args
 
 from townsim.kernel.aspects import Unchanging
+from townsim.kernel.outlines import is_a, layout_of, type_of
 from townsim.kernel.sessions import Session, Sessions
 from townsim.state.actions import Action, signature_text
 from townsim.state.arguments import type_text
@@ -18,6 +21,7 @@ from townsim.state.store import Store
 from townsim.state.world import Character, World
 
 MAX_DOC = 400
+MAX_LINE = 120
 
 
 def summary_of(thing: Any) -> str:
@@ -29,7 +33,22 @@ def summary_of(thing: Any) -> str:
     return text if len(text) <= MAX_DOC else text[: MAX_DOC - 1] + "…"
 
 
-def _commented(line: str, *remarks: str) -> str:
+def first_line(doc: str) -> str:
+    line = " ".join(doc.strip().partition("\n")[0].split())
+    return line if len(line) <= MAX_LINE else line[: MAX_LINE - 1] + "…"
+
+
+def is_function(value: Any) -> bool:
+    """Also what only presents itself as one, by having a signature."""
+    if isinstance(value, type) or not callable(value):
+        return False
+    if inspect.isroutine(value) or isinstance(value, partial) or is_a(value, "numpy", "ufunc"):
+        return True
+    marks = ("__signature__", "__wrapped__")
+    return any(inspect.getattr_static(value, mark, None) is not None for mark in marks)
+
+
+def commented(line: str, *remarks: str) -> str:
     comment = " ".join(filter(None, remarks))
     return f"{line}  # {comment}" if comment else line
 
@@ -46,36 +65,42 @@ def callable_text(name: str, function: Any, *, method: bool = False) -> str:
 def name_line(name: str, value: Any, description: str) -> str:
     description = " ".join(description.split())
     if isinstance(value, Unchanging):
-        return "\n".join(_commented(*line) for line in value.prompt_lines(name))
-    if inspect.isroutine(value) or isinstance(value, type):
+        return "\n".join(commented(*line) for line in value.prompt_lines(name))
+    if is_function(value) or isinstance(value, type):
         keyword = "class" if isinstance(value, type) else "def"
-        return _commented(
+        return commented(
             f"{keyword} {callable_text(name, value)}", description or summary_of(value)
         )
-    return _commented(f"{name}: {value.__class__.__name__}", description)
+    kind = value.__class__
+    standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    if layout := layout_of(value):
+        description = f"{layout}. {description}" if description else layout
+    elif not (description or standard or issubclass(kind, EntityBase)) and summary_of(kind):
+        description = first_line(kind.__doc__)
+    return commented(f"{name}: {type_of(value)}", description)
 
 
 def action_line(action: Action, prefix: str = "") -> str:
-    return _commented(prefix + action.typed_usage, summary_of(action.function))
+    return commented(prefix + action.typed_usage, summary_of(action.function))
 
 
 def _entity_text(cls: type, *, mine: bool, sees_all: bool) -> str:
     schema = schema_of(cls)
     # A character's docstring is its persona: its own agent has it, and the others must not.
-    lines = [_commented(f"class {cls.__name__}:", "" if schema.is_character else summary_of(cls))]
+    lines = [commented(f"class {cls.__name__}:", "" if schema.is_character else summary_of(cls))]
     for name, field in schema.fields.items():
         if (mine or sees_all or not field.private) and not (
             name == "simultaneous" and issubclass(cls, World)
         ):
             remark = "private" if field.private else ""
-            lines.append(_commented(f"    {name}: {type_text(field.hint)}", remark))
+            lines.append(commented(f"    {name}: {type_text(field.hint)}", remark))
     for name, member in declared_members(cls).items():
         if isinstance(member, property):
             hint = getattr(member.fget, "__annotations__", {}).get("return", "object")
-            lines.append(_commented(f"    {name}: {type_text(hint)}", summary_of(member)))
+            lines.append(commented(f"    {name}: {type_text(hint)}", summary_of(member)))
         else:
             text = callable_text(name, member, method=True)
-            lines.append(_commented(f"    def {text}", summary_of(member)))
+            lines.append(commented(f"    def {text}", summary_of(member)))
     if mine or sees_all or not schema.is_character:
         always = (action for action in schema.actions.values() if action.when is None)
         lines.extend(action_line(action, "    @action def ") for action in always)
@@ -89,7 +114,7 @@ def _value_type_text(cls: type) -> str:
     if issubclass(cls, Enum):
         return f"class {cls.__name__}(Enum): " + ", ".join(f"{m.name} = {m.value!r}" for m in cls)
     fields = ", ".join(f"{name}: {type_text(hint)}" for name, hint in _hints(cls).items())
-    return _commented(f"class {cls.__name__}: {fields}", summary_of(cls))
+    return commented(f"class {cls.__name__}: {fields}", summary_of(cls))
 
 
 def _hints(cls: type) -> dict[str, Any]:

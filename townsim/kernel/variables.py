@@ -6,6 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from townsim.kernel.aspects import WORD
+from townsim.kernel.compiling import parse_cell
 from townsim.kernel.keeper import walk
 from townsim.kernel.protocol import Origin
 from townsim.kernel.sessions import Session, Sessions
@@ -70,7 +71,7 @@ class _Inputs(NamedTuple):
 def _inputs(source: str, name: str) -> _Inputs:
     """What the statements that set a variable read."""
     try:
-        body = ast.parse(source).body
+        body = parse_cell(source).body
     except (SyntaxError, ValueError):
         body = []
     nodes = [node for statement in body if _sets(statement, name) for node in ast.walk(statement)]
