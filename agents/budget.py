@@ -64,6 +64,16 @@ class Meter:
         self._reserved = Usage()
         self._guessed_prompts = 0
 
+    @property
+    def budget(self) -> Budget:
+        return self._budget
+
+    @budget.setter
+    def budget(self, budget: Budget) -> None:
+        if not isinstance(budget, Budget):
+            raise UsageError(f"budget must be a Budget, such as Budget(calls=100), not {budget!r}.")
+        self._budget = budget
+
     def _guess(self, request: Request) -> int:
         return estimate_usage(request, "").prompt_tokens
 

@@ -1,13 +1,17 @@
-"""The `choice` interface: a menu and a JSON schema from the actions, and a cell from the reply."""
+"""The actions on offer as a menu, a JSON schema or tools, and the line of code for a choice."""
 
 import json
+import re
 from typing import Any
 
 from townsim.kernel.offers import variable_for
-from townsim.kernel.protocol import Offer, Parameter
+from townsim.kernel.protocol import Briefing, Offer, Parameter
 
 WAIT = "wait"
 FINISH = "finish"
+REST = "rest"
+REMEMBER = "remember"
+MAX_REST = 12
 MAX_TEXT = 200
 """Characters in a text argument. Without a bound, a small model may never close the string."""
 MAX_ITEMS = 10
@@ -37,6 +41,11 @@ def _object(properties: dict[str, Any]) -> dict[str, Any]:
 
 def _kind_text(schema: dict[str, Any]) -> str:
     if "enum" in schema:
+        values = schema["enum"]
+        if len(values) > 3 and all(
+            type(v) is int and v == values[0] + i for i, v in enumerate(values)
+        ):
+            return f"{values[0]}..{values[-1]}"
         return " | ".join(json.dumps(value, ensure_ascii=False) for value in schema["enum"])
     if "anyOf" in schema:
         return " | ".join(map(_kind_text, schema["anyOf"]))
@@ -49,18 +58,23 @@ def _kind_text(schema: dict[str, Any]) -> str:
 class Menu:
     """`answer` is the schema of a task's result, if the agent has a task to finish."""
 
-    def __init__(self, offers: list[Offer], answer: dict[str, Any] | None = None) -> None:
+    def __init__(self, briefing: Briefing, answer: dict[str, Any] | None = None) -> None:
         self.offers = {
-            offer.name if offer.owner == "me" else f"{offer.owner}.{offer.name}": offer
-            for offer in offers
+            offer.name if offer.owner in ("me", "") else f"{offer.owner}.{offer.name}": offer
+            for offer in briefing.offers
         }
-        if answer is None:
-            self.offers.setdefault(WAIT, Offer(WAIT, "Do nothing.", [], owner=""))
-        else:
+        built_in = [Offer(WAIT, "Do nothing.", [], "")]
+        if answer is not None:
             value = Parameter("value", answer, required=False)
-            self.offers[FINISH] = Offer(
-                FINISH, "End your task, with its result.", [value], owner=""
-            )
+            built_in = [Offer(FINISH, "End your task, with its result.", [value], "")]
+        if "rest" in briefing.helpers:
+            built_in.append(_rest_offer(briefing.watchable))
+        if "memory" in briefing.helpers:
+            fact = Parameter("text", {"type": "string"}, required=True)
+            built_in.append(Offer(REMEMBER, "Keep a fact for later.", [fact], ""))
+        self._built_in = [
+            offer for offer in built_in if self.offers.setdefault(offer.name, offer) is offer
+        ]
 
     def text(self) -> str:
         lines = ["Choose one action:"]
@@ -81,19 +95,49 @@ class Menu:
         ]
         return _object({"action": {"anyOf": options}})
 
-    def cell(self, data: dict[str, Any]) -> tuple[str, dict[str, int]]:
-        """The line of code for a choice, and the entities that its names stand for."""
+    def _tool_names(self) -> dict[str, str]:
+        """Servers allow few signs in a tool's name."""
+        names: dict[str, str] = {}
+        for name in self.offers:
+            safe = re.sub(r"[^A-Za-z0-9_-]", "_", name.removeprefix("tools."))[:60]
+            names[f"{safe}_{len(names)}" if safe in names else safe] = name
+        return names
+
+    def tools(self) -> tuple[dict[str, Any], ...]:
+        def parameters(offer: Offer) -> dict[str, Any]:
+            properties = {p.name: p.schema for p in offer.parameters}
+            required = [p.name for p in offer.parameters if p.required]
+            return {"type": "object", "properties": properties, "required": required}
+
+        offers = ((safe, self.offers[name]) for safe, name in self._tool_names().items())
+        return tuple(
+            {"name": safe, "description": offer.doc, "parameters": parameters(offer)}
+            for safe, offer in offers
+        )
+
+    def called(self, tool: str, arguments: dict[str, Any], targets: dict[str, int]) -> str:
+        names = self._tool_names()
+        if tool not in names:
+            raise BadChoice(f"There is no such tool. Choose from: {', '.join(names)}.")
+        return self._line(names[tool], arguments, targets)
+
+    def chosen(self, data: dict[str, Any], targets: dict[str, int]) -> str:
+        """The line of code for a choice. `targets` gains the entities that its names stand for."""
         name, arguments = _unwrapped(data)
-        offer = self.offers.get(name) if isinstance(name, str) else None
-        if offer is None:
+        if not isinstance(name, str) or name not in self.offers:
             raise BadChoice(f"That is not on the list. Choose from: {', '.join(self.offers)}.")
-        if not offer.owner and offer.name == WAIT:
-            return "pass", {}
+        return self._line(name, arguments, targets)
+
+    def _line(self, name: str, arguments: dict[str, Any], targets: dict[str, int]) -> str:
+        offer = self.offers[name]
+        if name == WAIT and offer in self._built_in:
+            return "pass"
         parameters = {parameter.name: parameter for parameter in offer.parameters}
         missing = [p.name for p in offer.parameters if p.required and p.name not in arguments]
         if missing or arguments.keys() - parameters.keys():
             raise BadChoice(f"{name} takes these arguments: {', '.join(parameters) or 'none'}.")
-        targets: dict[str, int] = {}
+        if name == REST and offer in self._built_in:
+            return _rest_line(parameters, arguments)
         owner = _bind(offer.owner, offer.number, targets) if offer.number else offer.owner
         given = ", ".join(
             ("" if parameter.positional else f"{key}=")
@@ -101,7 +145,23 @@ class Menu:
             for key, parameter in parameters.items()
             if key in arguments
         )
-        return f"{owner}.{offer.name}({given})".removeprefix("."), targets
+        return f"{owner}.{offer.name}({given})".removeprefix(".")
+
+
+def _rest_offer(watchable: list[str]) -> Offer:
+    parameters = [Parameter("ticks", {"enum": list(range(1, MAX_REST + 1))}, required=True)]
+    if watchable:
+        parameters.append(Parameter("unless_changes", {"enum": watchable}, required=False))
+    return Offer(REST, "Skip some turns, unless you are spoken to.", parameters, "")
+
+
+def _rest_line(parameters: dict[str, Parameter], arguments: dict[str, Any]) -> str:
+    ticks = _source(parameters["ticks"], arguments["ticks"], {})
+    if "unless_changes" not in arguments:
+        return f"rest({ticks})"
+    _source(parameters["unless_changes"], arguments["unless_changes"], {})
+    field = f"world.{arguments['unless_changes']}"
+    return f"rest({ticks}, until=lambda was={field}: {field} != was)"
 
 
 def _unwrapped(data: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -47,6 +47,8 @@ def build(request: Request, base: dict[str, Any], rejected: Set[str]) -> dict[st
         messages.append(Message("user", f"Reply with one JSON object of this schema: {shape}"))
         if "json_object" not in rejected:
             body["response_format"] = {"type": "json_object"}
+    if request.tools:
+        body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
     if "system" in rejected:
         messages = [replace(m, role="user") if m.role == "system" else m for m in messages]
     body["messages"] = _merged(messages)
@@ -84,13 +86,27 @@ def notes(rejected: Set[str]) -> list[str]:
     ]
 
 
-def _merged(messages: list[Message]) -> list[dict[str, str]]:
+def _merged(messages: list[Message]) -> list[dict[str, Any]]:
     """Join neighbours of one role: many chat templates insist that roles alternate."""
-    merged: list[dict[str, str]] = []
-    for message in messages:
+    merged: list[dict[str, Any]] = []
+    for index, message in enumerate(messages):
         content = message.content.encode(errors="replace").decode()  # lone surrogates
-        if merged and merged[-1]["role"] == message.role:
+        if message.role == "tool":
+            # Every call needs an answer of its own, though the calls ran as one cell.
+            *first, last = (call["id"] for call in merged[-1]["tool_calls"])
+            answers = [*((call, "See the last result.") for call in first), (last, content)]
+            merged += [{"role": "tool", "tool_call_id": i, "content": text} for i, text in answers]
+        elif merged and merged[-1]["role"] == message.role:
             merged[-1]["content"] += "\n\n" + content
         else:
             merged.append({"role": message.role, "content": content})
+        if message.tool_calls:
+            merged[-1]["tool_calls"] = [
+                {
+                    "id": f"c{index:04}{position:04}",  # Mistral wants nine letters and digits
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments or "{}"},
+                }
+                for position, call in enumerate(message.tool_calls)
+            ]
     return merged

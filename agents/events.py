@@ -6,7 +6,9 @@ from typing import Any, Literal
 from townsim.agents.model import Usage
 from townsim.runtime.results import CellResult
 
-StopReason = Literal["finished", "answered", "max_steps", "unusable_replies", "model_error"]
+StopReason = Literal[
+    "finished", "answered", "max_steps", "unusable_replies", "model_error", "budget"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +16,7 @@ class Answer:
     """How a task ended."""
 
     stop_reason: StopReason
-    """`finished` by `finish(value)`, `answered` in words, or one of three ways to fail."""
+    """`finished` by `finish(value)`, `answered` in words, or one of four ways to fail."""
     value: Any = None
     text: str = ""
     """The model's last words or, after a failure, what went wrong."""

@@ -1,41 +1,71 @@
 """Makes model calls within a budget, records each reply as it arrives, and pays for none twice."""
 
 from townsim.agents.budget import Meter
-from townsim.agents.mind import complete
 from townsim.agents.model import Model, Reply, Request, Usage
 from townsim.agents.recording import from_stored, name_of, request_digest, to_stored
-from townsim.errors import ModelError, ModelUnavailable, StorageError
-from townsim.runs.conversations import Conversations, StoredReply
+from townsim.errors import ModelError, ModelUnavailable, StorageError, UsageError
+from townsim.runs.conversations import ASIDES, Conversations, Exchange, StoredReply
 
 CallKey = tuple[int, str, int]
 """The tick, the agent, and the call's number among that agent's in the tick."""
 
 
+def check_model(model: object) -> None:
+    if not callable(getattr(model, "complete", None)):
+        hint = f" Write OpenAIModel({model!r})." if isinstance(model, str) else ""
+        raise UsageError(f"a {type(model).__name__} is not a model: it has no complete().{hint}")
+
+
+async def complete(model: Model, request: Request) -> Reply:
+    """Ask any model. Whatever goes wrong in it comes out as a ModelError."""
+    try:
+        reply = await model.complete(request)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"the model raised {type(error).__name__}: {error}") from error
+    if not isinstance(reply, Reply):
+        raise ModelError(f"the model's complete() must return a Reply, not {type(reply).__name__}")
+    if not isinstance(reply.text, str) or not isinstance(reply.reasoning, str):
+        raise ModelError("a Reply's text and reasoning must be str. For none, give an empty one.")
+    return reply
+
+
 class Ledger:
-    def __init__(self, meter: Meter, conversations: Conversations) -> None:
+    """Without a run file it serves one agent, and keeps that agent's transcript itself."""
+
+    def __init__(self, meter: Meter, conversations: Conversations | None) -> None:
         self.meter = meter
         self.conversations = conversations
         self.reused = 0
         self._received: dict[CallKey, StoredReply] = {}
         self._broken: StorageError | None = None
+        self._exchanges: list[Exchange] = []
 
-    def begin(self, tick: int) -> None:
-        """If the tick was begun before, the replies that it got then are used again."""
-        self.conversations.file.commit()
-        self._received, self._broken = self.conversations.replies_of(tick), None
+    def begin(self, tick: int | None) -> None:
+        """Start a task or a tick. One that was begun before gets the replies that it got then."""
+        if self.conversations is not None:
+            self.conversations.file.commit()
+            self._received = {} if tick is None else self.conversations.replies_of(tick)
+        self._broken = None
 
     async def ask(self, key: CallKey, model: Model, request: Request) -> Reply:
         if key in self._received:
             return from_stored(self._received[key])
-        digest = request_digest(model, request)
-        stored = self.conversations.spare_reply(key, digest)
-        reused = stored is not None
-        if stored is None:
+        if self.conversations is None:
             stored = await self._call(model, request)
-        self.reused += reused
+            if request.purpose not in ASIDES:
+                self._exchanges.append(
+                    Exchange(key[0], key[2], request.messages[-1].content, stored)
+                )
+            return from_stored(stored)
+        digest = request_digest(model, request)
+        spare = self.conversations.spare_reply(key, digest)
+        stored = spare or await self._call(model, request)
+        self.reused += spare is not None
         try:
             self.conversations.record_call(
-                key, name_of(model), digest, request.messages, request.schema, stored, reused=reused
+                key, name_of(model), digest, request, stored, reused=spare is not None
             )
         except StorageError as error:
             self._broken = error
@@ -55,3 +85,16 @@ class Ledger:
                 return to_stored(error)
             self.meter.charge(request, reply.usage)
             return to_stored(reply)
+
+    def transcript(self, last: CallKey, after: int = 0) -> list[str]:
+        """All that an agent was told and said up to a call, without the first `after` calls."""
+        tick, agent, number = last
+        exchanges = self.conversations.exchanges(agent) if self.conversations else self._exchanges
+        lines = []
+        for each in exchanges:
+            if (0, after) < (each.tick, each.number) <= (tick, number) and each.reply.error is None:
+                when = f"tick {each.tick}, " if each.tick else ""
+                calls = (f"{name}({arguments})" for name, arguments in each.reply.tool_calls)
+                said = "\n".join(filter(None, [each.reply.text, *calls]))
+                lines += [f"{when}told: {each.told}", f"{when}you: {said}"]
+        return lines

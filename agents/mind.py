@@ -1,133 +1,246 @@
 """One agent's conversation: builds each request, and turns the reply into a move."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from townsim.agents import prompts
-from townsim.agents.choice import BadChoice, Menu
-from townsim.agents.model import Message, Model, Reply, Request
-from townsim.agents.replies import parse_code, parse_json
-from townsim.errors import ContextOverflow, ModelError, UsageError
-from townsim.kernel.protocol import Briefing
-from townsim.runtime.runtime import check_choice
+from townsim.agents import prompts, window
+from townsim.agents.interfaces import Form, Interface, Move, Stage, check_interface
+from townsim.agents.memory import REFLECTION_IMPORTANCE, Memories, Memory, Remembered
+from townsim.agents.model import Message, Reply, Request, estimate_usage
+from townsim.agents.replies import prose_of
+from townsim.errors import ContextOverflow, ModelError, ModelUnavailable, UsageError
+from townsim.kernel import protocol as p
+from townsim.runtime.results import CellResult
 from townsim.state.scalars import valid_text
 
-Interface = Literal["code", "choice"]
 Call = Callable[[Request], Awaitable[Reply]]
 
-WINDOW = 24_000
-"""Characters of history. Past this, the older half goes, so a server's cache is rarely lost."""
+MIN_CONTEXT = 1_000
+_MAX_REFLECTED = 40
 
 
 @dataclass(frozen=True, kw_only=True)
-class Move:
-    """What a reply amounts to: code to run, a problem, or with neither an answer in prose."""
+class Manner:
+    """How an agent is set up to think."""
 
-    reply: Reply
-    code: str | None = None
-    targets: dict[str, int] = field(default_factory=dict)
-    text: str = ""
-    reasoning: str = ""
-    problem: str = ""
+    interface: Interface
+    context: int
+    """Tokens in the model's window."""
+    memory: Memory = field(default_factory=Memory)
+    instructions: str = ""
+
+    def __post_init__(self) -> None:
+        check_interface(self.interface)
+        if type(self.context) is not int or self.context < MIN_CONTEXT:
+            raise UsageError(
+                f"context is a number of tokens from {MIN_CONTEXT} up, not {self.context!r}."
+            )
+        if not isinstance(self.memory, Memory):
+            raise UsageError(
+                f"memory must be a Memory, such as Memory(recalled=5), not {self.memory!r}."
+            )
 
 
-def check_interface(interface: str) -> None:
-    check_choice("an interface", interface, get_args(Interface))
+@dataclass
+class Rest:
+    since: int
+    until: int
+    """The last tick without a model call."""
+    has_habit: bool
+    looked: int = 0
+    """The entry up to which it has been checked whether anyone spoke to the character."""
+    printed: str = ""
 
 
-def check_model(model: object) -> None:
-    if not callable(getattr(model, "complete", None)):
-        hint = f" Write OpenAIModel({model!r})." if isinstance(model, str) else ""
-        raise UsageError(f"a {type(model).__name__} is not a model: it has no complete().{hint}")
+@dataclass
+class State:
+    """All of a mind that a run file keeps, besides its messages and its memories."""
 
-
-async def complete(model: Model, request: Request) -> Reply:
-    """Ask any model. Whatever goes wrong in it comes out as a ModelError."""
-    try:
-        reply = await model.complete(request)
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(f"the model raised {type(error).__name__}: {error}") from error
-    if not isinstance(reply, Reply):
-        raise ModelError(f"the model's complete() must return a Reply, not {type(reply).__name__}")
-    if not isinstance(reply.text, str) or not isinstance(reply.reasoning, str):
-        raise ModelError("a Reply's text and reasoning must be str. For none, give an empty one.")
-    return reply
+    unheard: tuple[str, ...] = ()
+    """What to tell the model next."""
+    returned: str = ""
+    """The answer to its latest native tool calls."""
+    task: str = ""
+    """Repeated if the message that held it has to go."""
+    form: Form = field(default_factory=Form)
+    stepped_down: bool = False
+    context: int | None = None
+    """A smaller window than the one that was set, which the server has made known."""
+    scale: float = 1.0
+    """The server's count of tokens for each one that we estimate."""
+    rest: Rest | None = None
+    calls: int = 0
+    """How many calls an earlier conversation of the same name made."""
 
 
 class Mind:
-    def __init__(self, name: str, interface: Interface, instructions: str = "") -> None:
+    def __init__(self, name: str, manner: Manner) -> None:
         self.name = name
-        self.interface = interface
-        self.instructions = instructions
-        self.history: tuple[Message, ...] = ()
-        """Pairs of what the model was told and what it said."""
-        self.unheard: tuple[str, ...] = ()
-        """What to tell it next."""
-        self.task = ""
-        """Repeated if the message that held it has to go."""
+        self.manner = manner
+        self.history: window.History = ()
+        self.state = State()
+        self.memories = Memories(manner.memory)
+
+    @property
+    def interface(self) -> str:
+        """The one in use now."""
+        if self.manner.interface != "auto":
+            return self.manner.interface
+        return "choice" if self.state.stepped_down else "code"
+
+    @property
+    def should_step_down(self) -> bool:
+        automatic = self.manner.interface == "auto" and not self.state.stepped_down
+        return automatic and self.state.form.keeps_failing
+
+    def cell(self, move: Move, **options: Any) -> p.Cell:
+        fresh = self.interface == "stateless"
+        return p.Cell(
+            self.name, move.code or "", move.targets, of_agent=True, fresh=fresh, **options
+        )
 
     def tell(self, *news: str) -> None:
-        self.unheard += tuple(filter(None, news))
+        self.state.unheard += tuple(filter(None, news))
 
-    def request(self, briefing: Briefing, answer: dict[str, Any] | None = None) -> Request:
-        schema = None
-        if self.interface == "choice":
-            menu = Menu(briefing.offers, answer)
-            system = prompts.choice_system(briefing, self.instructions)
-            options, schema = menu.text(), menu.schema()
+    def observe(self, tick: int, briefing: p.Briefing) -> None:
+        recalled = []
+        if "memory" in briefing.helpers:
+            count = self.manner.memory.recalled
+            recalled = self.memories.recall(briefing.observation, tick, count, only_relevant=True)
+        self.tell(prompts.observation(tick, briefing, recalled))
+
+    def hear(self, result: CellResult, tick: int, *, sealed: bool = False) -> None:
+        """Take in the result of the cell that the model's reply became."""
+        report = prompts.report(result, sealed=sealed, fresh=self.interface == "stateless")
+        if self._awaits_return and not self.state.returned:
+            self.state.returned = report
         else:
-            system = prompts.code_system(briefing, self.instructions)
-            options = prompts.openings(briefing)
-        news = Message("user", valid_text(prompts.paragraphs(*self.unheard, options)))
-        messages = (Message("system", valid_text(system)), *self.history, news)
-        return Request(messages=messages, schema=schema, agent=self.name)
+            self.tell(report)
+        self.state.form.note(None if result.error is None else result.error.kind)
+        self.absorb(result, tick)
+
+    def absorb(self, result: CellResult, tick: int) -> None:
+        """Take in what a cell asked to remember, and the rest that it asked for."""
+        plans = result._plans
+        for text, importance in plans.memories:
+            self.memories.add(Remembered(tick, text, importance))
+        if plans.rest:
+            looked = self.state.rest.looked if self.state.rest else 0
+            self.state.rest = Rest(tick, tick + plans.rest, plans.has_habit, looked)
+
+    def unusable(self, advice: str = "") -> None:
+        self.state.form.note("unusable")
+        self.tell(advice)
+
+    @property
+    def _awaits_return(self) -> bool:
+        return bool(self.history and self.history[-1].tool_calls)
+
+    def _news(self, options: str = "") -> window.History:
+        text = valid_text(prompts.paragraphs(*self.state.unheard, options))
+        if not self._awaits_return:
+            return (Message("user", text),)
+        returned = Message("tool", valid_text(self.state.returned or "(no result)"))
+        return (returned, Message("user", text)) if text else (returned,)
+
+    def request(self, briefing: p.Briefing, answer: dict[str, Any] | None = None) -> Request:
+        return self._request(Stage(self.interface, briefing, answer))
+
+    def _request(self, stage: Stage) -> Request:
+        system = Message("system", valid_text(stage.system(self.manner.instructions)))
+        return Request(
+            messages=(system, *self.history, *self._news(stage.options())),
+            schema=stage.schema(),
+            tools=stage.tools(),
+            agent=self.name,
+            purpose=self.interface,
+        )
 
     async def decide(
-        self, call: Call, briefing: Briefing, answer: dict[str, Any] | None = None
+        self, call: Call, briefing: p.Briefing, tick: int, answer: dict[str, Any] | None = None
     ) -> Move:
-        if sum(len(message.content) for message in self.history) > WINDOW:
-            self._forget()
-        whole = self.history
+        stage, state = Stage(self.interface, briefing, answer), self.state
+        if "memory" in briefing.helpers:
+            await self._reflect(call, briefing, tick)
+        request, reply = await self._ask(call, stage)
+        guess = estimate_usage(request, "").prompt_tokens
+        if reply.usage.prompt_tokens and not reply.usage.estimated:
+            # Never below our guess: a server that cuts prompts short counts too few.
+            state.scale = round(min(max(reply.usage.prompt_tokens / guess, 1.0), 3.0), 2)
+        move = stage.read(reply, or_code=state.stepped_down)
+        self.history += (*self._news(), move.said)
+        state.unheard, state.returned = (), ""
+        self.tell(move.note, move.problem)
+        return move
+
+    async def _ask(self, call: Call, stage: Stage) -> tuple[Request, Reply]:
+        state = self.state
+        before = self.history, state.context
         while True:
-            request = self.request(briefing, answer)
+            request = await self._fitted(call, stage)
             try:
-                reply = await call(request)
-                break
+                return request, await call(request)
             except ContextOverflow:
                 if not self.history:
                     # The news is what does not fit. If it stayed, no later request would.
-                    self.history, self.unheard = whole, ()
+                    (self.history, state.context), state.unheard = before, ()
+                    state.returned = "(too long to show)"
                     raise
-                self._forget()
-        choosing = self.interface == "choice"
-        parsed = parse_json(reply) if choosing else parse_code(reply, briefing.reference)
-        # Without the list of options, which holds only for the moment.
-        heard = Message("user", valid_text(prompts.paragraphs(*self.unheard)))
-        self.history += (heard, Message("assistant", valid_text(parsed.kept)))
-        self.unheard = ()
-        code, problem = parsed.code, parsed.problem
-        targets: dict[str, int] = {}
-        if parsed.data is not None:
-            try:
-                code, targets = Menu(briefing.offers, answer).cell(parsed.data)
-            except BadChoice as error:
-                problem = str(error)
-        self.tell(parsed.note, problem)
-        return Move(
-            reply=reply,
-            code=code and valid_text(code),
-            targets=targets,
-            text=parsed.text,
-            reasoning=parsed.reasoning,
-            problem=problem,
-        )
+                state.context = int(estimate_usage(request, "").prompt_tokens * state.scale)
 
-    def _forget(self) -> None:
-        pairs = len(self.history) // 2
-        self.history = self.history[2 * ((pairs + 1) // 2) :]
-        told = [*(message.content for message in self.history), *self.unheard]
-        if self.task and not any(self.task in text for text in told):
-            self.unheard = (f"Your task is still:\n{self.task}", *self.unheard)
+    async def _fitted(self, call: Call, stage: Stage) -> Request:
+        request, state = self._request(stage), self.state
+        limit = (state.context or self.manner.context) * window.PROMPT_SHARE / state.scale
+        size = estimate_usage(request, "").prompt_tokens
+        if size <= limit or not self.history:
+            return request
+        room = limit - (size - window.tokens_in(self.history))
+        shorter, enough = window.without_old_outputs(self.history, room)
+        if enough:
+            self.history = shorter
+        else:
+            await self._summarise(call, request.messages[0], room)
+        return self._request(stage)
+
+    async def _summarise(self, call: Call, system: Message, room: float) -> None:
+        old, kept = window.split_for_summary(self.history, room)
+        length, state = window.summary_length(room), self.state
+        summary = ""
+        if room * 4 > 2 * length:  # else a summary would fill the room that it had made
+            ask = Message("user", prompts.summarise(length))
+            summary = await self._aside(call, (system, *window.as_text(old), ask), "summary")
+        told = [*(message.content for message in kept), *state.unheard]
+        lost_task = state.task and not any(state.task in text for text in told)
+        preface = prompts.preface(summary[:length], state.task if lost_task else "")
+        if kept:
+            self.history = (
+                Message("user", prompts.paragraphs(preface, kept[0].content)),
+                *kept[1:],
+            )
+        else:
+            returned = state.returned if self._awaits_return else ""
+            self.history, state.returned = (), ""
+            state.unheard = tuple(filter(None, (preface, returned, *state.unheard)))
+
+    async def _reflect(self, call: Call, briefing: p.Briefing, tick: int) -> None:
+        if fresh := self.memories.unreflected()[-_MAX_REFLECTED:]:
+            ask = Message("user", prompts.reflect(briefing.instructions, fresh))
+            thought = await self._aside(call, (ask,), "reflection") or "(I drew no conclusion.)"
+            self.memories.add(Remembered(tick, thought[:500], REFLECTION_IMPORTANCE, True))
+
+    async def _aside(self, call: Call, messages: window.History, purpose: str) -> str:
+        """A call that the turn can do without, if it fails."""
+        try:
+            reply = await call(Request(messages=messages, agent=self.name, purpose=purpose))
+        except ModelUnavailable:
+            raise
+        except ModelError:
+            return ""
+        return valid_text(prose_of(reply))
+
+    def copy(self) -> "Mind":
+        """One that can be told things without this one hearing them."""
+        twin = Mind(self.name, self.manner)
+        twin.history, twin.state, twin.memories = self.history, replace(self.state), self.memories
+        return twin

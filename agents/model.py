@@ -1,5 +1,6 @@
 """What a model is asked, what it answers, and the protocol that every model follows."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -8,11 +9,21 @@ _BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A native tool call in a reply. `arguments` is the model's JSON text, unchecked."""
+
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Message:
     """One turn of a conversation."""
 
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
+    """Only the `tools` interface has `tool` messages. One answers all the calls before it."""
     content: str
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +33,10 @@ class Request:
     messages: tuple[Message, ...]
     schema: dict[str, Any] | None = None
     """A JSON schema that the reply must follow. Its root is an object."""
+    tools: tuple[dict[str, Any], ...] = ()
+    """The `name`, `description` and `parameters` of each function that the reply may call."""
+    purpose: str = ""
+    """The interface of a step, or `summary`, `reflection` or `query`. It is not sent."""
     agent: str = ""
     """The name of the agent that asks. It is not sent."""
     on_text: Callable[[str], object] | None = field(default=None, compare=False, repr=False)
@@ -57,14 +72,6 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class ToolCall:
-    """A native tool call in a reply. `arguments` is the model's JSON text, unchecked."""
-
-    name: str
-    arguments: str
-
-
-@dataclass(frozen=True)
 class Reply:
     """A model's answer to one request."""
 
@@ -95,9 +102,12 @@ class Model(Protocol):
 
 def estimate_usage(request: Request, text: str) -> Usage:
     """Guess what one call cost, for a model that reports nothing. Neither count is ever zero."""
+    texts = [message.content for message in request.messages]
+    texts += [c.name + c.arguments for message in request.messages for c in message.tool_calls]
+    texts += [json.dumps(tool) for tool in request.tools]
     return Usage(
         calls=1,
-        prompt_tokens=max(1, sum(_tokens(message.content) for message in request.messages)),
+        prompt_tokens=max(1, sum(map(_tokens, texts))),
         completion_tokens=_tokens(text),
         estimated=True,
     )

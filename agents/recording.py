@@ -4,7 +4,10 @@ import hashlib
 import json
 from typing import Any
 
-from townsim.agents.mind import Mind
+import msgspec
+
+from townsim.agents.memory import Remembered
+from townsim.agents.mind import Mind, State
 from townsim.agents.model import Message, Model, Reply, Request, ToolCall, Usage
 from townsim.agents.openai_model import OpenAIModel
 from townsim.errors import ContextOverflow, ModelError, ModelUnavailable, UsageError
@@ -67,9 +70,9 @@ def request_digest(model: Model, request: Request) -> str:
     """Equal for two calls only if the model, its settings and the whole request are."""
     head = [name_of(model), getattr(model, "settings", {})]
     digest = hashlib.blake2b(json.dumps(head, sort_keys=True, default=str).encode(), digest_size=16)
-    digest.update(json.dumps(request.schema).encode())
+    digest.update(json.dumps([request.schema, request.tools]).encode())
     for message in request.messages:
-        content = message.content.encode()
+        content = (message.content + "".join(map(repr, message.tool_calls))).encode()
         digest.update(b"%s %d %s" % (message.role.encode(), len(content), content))
     return digest.hexdigest()
 
@@ -114,12 +117,19 @@ def from_stored(stored: StoredReply) -> Reply:
 
 
 def save_mind(conversations: Conversations, mind: Mind, entry: int) -> None:
-    state = {"unheard": [valid_text(text) for text in mind.unheard], "task": valid_text(mind.task)}
-    conversations.save_mind(mind.name, entry, mind.history, state)
+    state = mind.state
+    state.unheard, state.task = tuple(map(valid_text, state.unheard)), valid_text(state.task)
+    conversations.save_mind(mind.name, entry, mind.history, state, mind.memories.unsaved)
+    mind.memories.unsaved = []
 
 
 def load_mind(conversations: Conversations, mind: Mind, as_of: int) -> None:
-    history, state = conversations.load_mind(mind.name, as_of)
-    roles: list[tuple[Any, str]] = history
-    mind.history = tuple(Message(role, text) for role, text in roles)
-    mind.unheard, mind.task = tuple(state.get("unheard", ())), state.get("task", "")
+    history, state, memories = conversations.load_mind(mind.name, as_of)
+    mind.history = tuple(
+        Message(role, text, tuple(ToolCall(*call) for call in calls))
+        for role, text, calls in history
+    )
+    mind.state = msgspec.json.decode(state, type=State)
+    for tick, text, importance, reflection in memories:
+        mind.memories.add(Remembered(tick, text, importance, bool(reflection)))
+    mind.memories.unsaved = []

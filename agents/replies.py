@@ -12,7 +12,7 @@ from townsim.agents.model import Reply
 from townsim.kernel.compiling import parse_cell
 from townsim.kernel.questions import is_question
 
-__all__ = ["Parsed", "fenced", "parse_code", "parse_json"]
+__all__ = ["Parsed", "fenced", "parse_code", "parse_json", "prose_of"]
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 100
@@ -58,6 +58,11 @@ def parse_code(reply: Reply, reference: str = "") -> Parsed:
         parts = _unfenced_code(source_of(parts)) or parts
     parts = _bare_question(source_of(parts), reference) or parts
     return replace(_code_in(parts, reply), reasoning=_reasoning(reply, thoughts))
+
+
+def prose_of(reply: Reply) -> str:
+    """All of a reply but its reasoning."""
+    return source_of(split(_normal(reply.text[:MAX_CHARACTERS]))[1]).strip()
 
 
 def parse_json(reply: Reply) -> Parsed:

@@ -45,7 +45,9 @@ class ScriptedModel:
                 "return a str or a Reply"
             )
         if reply.usage == Usage():
-            reply = replace(reply, usage=estimate_usage(request, reply.reasoning + reply.text))
+            calls = "".join(call.name + call.arguments for call in reply.tool_calls)
+            usage = estimate_usage(request, reply.reasoning + reply.text + calls)
+            reply = replace(reply, usage=usage)
         if request.on_text and reply.text:
             request.on_text(reply.text)
         return reply

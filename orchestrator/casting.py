@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from townsim.agents.mind import check_model
+from townsim.agents.ledger import check_model
 from townsim.agents.model import Model
 from townsim.agents.recording import RecordedModel, spec_of
 from townsim.errors import UsageError

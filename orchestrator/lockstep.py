@@ -1,50 +1,22 @@
 """One tick in lockstep: all observe, all decide, and the cells apply in a seeded order."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from townsim.agents import prompts
-from townsim.agents.mind import Mind, Move
-from townsim.agents.model import Model, Reply, Request
-from townsim.errors import ModelError, ModelUnavailable, UsageError, WorldError
+from townsim.agents.mind import Mind
+from townsim.errors import UsageError, WorldError
 from townsim.kernel import protocol as p
 from townsim.kernel.kernel import author_of
 from townsim.kernel.seeding import digest
 from townsim.orchestrator.reports import TickReport
 from townsim.orchestrator.tape import Tape
+from townsim.orchestrator.turns import Calls, Seat, Turn
 from townsim.runtime.blocking import block_on
 from townsim.runtime.journal import Logged
 from townsim.runtime.results import CellResult
-from townsim.runtime.switchboard import Switchboard, all_of, directly, result_of, waits
+from townsim.runtime.switchboard import Switchboard, all_of, asks_helper, directly, result_of, waits
 
 T = TypeVar("T")
-
-NO_CODE = "Nothing happened, because your reply has no code. Act in one ```python block."
-
-
-@dataclass
-class Seat:
-    """A character's agent. Without a model it follows its routine."""
-
-    name: str
-    model: Model | None
-    mind: Mind
-
-    @property
-    def interface(self) -> str:
-        return "routine" if self.model is None else self.mind.interface
-
-
-@dataclass
-class _Turn:
-    seat: Seat
-    briefing: p.Briefing
-    sealed_code: list[str] = field(default_factory=list)
-
-
-Ask = Callable[[Seat, Request], Awaitable[Reply]]
 
 
 def hook_value(logged: Logged, kind: type[T]) -> T:
@@ -60,16 +32,12 @@ def intervention_failed(what: str, error: str) -> UsageError:
     return UsageError(f"{what} failed. {cause}")
 
 
-def opening_words(tick: int, briefing: p.Briefing) -> str:
-    return f"Tick {tick}. It is your turn.\n{briefing.observation}".rstrip()
-
-
 class Lockstep:
     def __init__(
         self,
         tape: Tape,
         switchboard: Switchboard,
-        ask: Ask,
+        calls: Calls,
         *,
         tick: int,
         seed: int,
@@ -77,11 +45,11 @@ class Lockstep:
     ) -> None:
         self.tape = tape
         self.switchboard = switchboard
-        self.ask = ask
+        self.calls = calls
         self.tick = tick
         self.seed = seed
         self.max_steps = max_steps
-        self.sealed = False
+        self.turns: dict[str, Turn] = {}
         self.minds: list[Mind] = []
         """The conversations that have moved on."""
         self.cells: list[CellResult] = []
@@ -97,20 +65,22 @@ class Lockstep:
             self._intervene(code)
         players = self._hook(p.Cast(), p.Players)
         seats = seat(players.everyone)
-        self.sealed = players.simultaneous
         # Each name has its own draw, so one character more or less does not reorder the others.
         order = sorted(players.acting, key=lambda name: digest(self.seed, self.tick, name, "order"))
-        everyone = turns = self._observe([seats[name] for name in order])
-        for step in range(self.max_steps):
-            if step:
-                self._refresh(turns)
-            turns = self._step(turns)
+        for name in order:
+            self.turns[name] = Turn(
+                seats[name], self.calls, self.tick, self._problem, sealed=players.simultaneous
+            )
+        everyone = going = list(self.turns.values())
+        while going:
+            self._step(going)
+            going = [turn for turn in going if turn.goes_on and turn.thoughts < self.max_steps]
         self._reveal(everyone)
         self._hook(p.Step(), type(None))
         [survey] = self.tape.submit([p.Survey()])
         self.output.append(survey.outcome.output)
         measures = hook_value(survey, p.Measures)
-        self.minds = [turn.seat.mind for turn in everyone if turn.seat.model is not None]
+        self.minds = [turn.mind for turn in everyone if turn.seat.model is not None]
         report = TickReport(
             tick=self.tick,
             state_hash=measures.state_hash,
@@ -141,10 +111,16 @@ class Lockstep:
         return results
 
     async def _answer(self, waiting: Logged, *, alone: bool) -> p.Answer:
-        recorded = p.Answer(author_of(waiting.entry), 0)
-        if self.tape.has_next(recorded):
+        author = author_of(waiting.entry)
+        turn, recorded = self.turns.get(author), p.Answer(author, 0)
+        # A helper is served even then, from the recorded replies, to keep the calls' numbers.
+        if self.tape.has_next(recorded) and not asks_helper(waiting):
             return recorded
-        return await self.switchboard.answer(waiting, directly, alone=alone)
+        serve = turn.services() if turn and turn.seat.model else None
+        return await self.switchboard.answer(waiting, directly, serve, alone=alone)
+
+    def _problem(self, agent: str, message: str) -> None:
+        self.problems.append((agent, message))
 
     def _intervene(self, code: str) -> None:
         cell = p.Cell(p.ORCHESTRATOR, code, scheduled=True)
@@ -153,81 +129,26 @@ class Lockstep:
         if error is not None and not already_told:
             raise intervention_failed(f"the intervention at tick {self.tick}", error)
 
-    def _observe(self, seats: list[Seat]) -> list[_Turn]:
-        turns = []
-        entries = [p.Observe(seat.name, seat.interface) for seat in seats]
-        for seat, logged in zip(seats, self.tape.submit(entries), strict=True):
-            outcome = logged.outcome
-            self.output.append(outcome.output)
-            if isinstance(outcome.value, p.Briefing):
-                turns.append(_Turn(seat, outcome.value))
-                if seat.model is not None:
-                    seat.mind.tell(opening_words(self.tick, outcome.value))
-            elif outcome.failure is not None:
-                self.problems.append((seat.name, outcome.failure.message))
-        return turns
+    def _step(self, turns: list[Turn]) -> None:
+        observations = self.tape.submit([turn.observation() for turn in turns])
+        for turn, logged in zip(turns, observations, strict=True):
+            self.output.append(logged.outcome.output)
+            turn.see(logged)
+        if thinking := [turn for turn in turns if turn.needs_model]:
+            block_on(_think(thinking))
+        cells = [cell for turn in turns if turn.goes_on and (cell := turn.cell())]
+        for result in self._run(cells):
+            self.turns[result.author].after(result)
 
-    def _refresh(self, turns: list[_Turn]) -> None:
-        """What is possible may have changed since the start of the tick."""
-        entries = [p.Observe(turn.seat.name, turn.seat.interface, again=True) for turn in turns]
-        for turn, logged in zip(turns, self.tape.submit(entries), strict=True):
-            if isinstance(logged.outcome.value, p.Briefing):
-                turn.briefing = logged.outcome.value
-
-    def _step(self, turns: list[_Turn]) -> list[_Turn]:
-        """Get a cell from each and run them. Returns those who may take another step."""
-        asked = [turn for turn in turns if turn.seat.model is not None]
-        replies = block_on(self._decide_all(asked)) if asked else []
-        moves = {turn.seat.name: move for turn, move in zip(asked, replies, strict=True)}
-        cells, again = {}, set()
-        for turn in turns:
-            name, move = turn.seat.name, moves.get(turn.seat.name)
-            if move is None:
-                if turn.briefing.routine.strip():
-                    cells[name] = self._cell(name, turn.briefing.routine, {})
-            elif isinstance(move, ModelError):
-                self.problems.append((name, str(move)))
-                turn.seat.mind.unheard = turn.seat.mind.unheard[-3:]  # or they would pile up
-            elif move.code is not None:
-                cells[name] = self._cell(name, move.code, move.targets)
-            else:
-                self.problems.append((name, move.problem or NO_CODE))
-                turn.seat.mind.tell("" if move.problem else NO_CODE)
-                again.add(name)
-        by_name = {turn.seat.name: turn for turn in turns}
-        for result in self._run(list(cells.values())):
-            turn = by_name[result.author]
-            if self.sealed and (result.ok or result.segments > 1):
-                turn.sealed_code.append(result.code)
-            if turn.seat.model is not None:
-                turn.seat.mind.tell(prompts.report(result, sealed=self.sealed))
-                if not result.finished and (not result.ok or result.output.strip()):
-                    again.add(result.author)
-        return [turn for turn in turns if turn.seat.name in again]
-
-    def _cell(self, name: str, code: str, targets: dict[str, int]) -> p.Cell:
-        return p.Cell(name, code, targets, scheduled=True, sealed=self.sealed)
-
-    async def _decide_all(self, turns: list[_Turn]) -> list[Move | ModelError]:
-        # When one call stops the run, the others are paid for already: let them arrive.
-        results = await asyncio.gather(*map(self._decide, turns), return_exceptions=True)
-        moves = []
-        for result in results:
-            if not isinstance(result, Move | ModelError) or isinstance(result, ModelUnavailable):
-                raise result
-            moves.append(result)
-        return moves
-
-    async def _decide(self, turn: _Turn) -> Move:
-        seat = turn.seat
-        return await seat.mind.decide(lambda request: self.ask(seat, request), turn.briefing)
-
-    def _reveal(self, turns: list[_Turn]) -> None:
+    def _reveal(self, turns: list[Turn]) -> None:
         chosen = [turn for turn in turns if turn.sealed_code]
-        entries = [p.Reveal(turn.seat.name, "\n".join(turn.sealed_code)) for turn in chosen]
-        revealed = {turn.seat.name for turn in chosen}
+        entries = [p.Reveal(turn.name, "\n".join(turn.sealed_code)) for turn in chosen]
+        revealed = {turn.name for turn in chosen}
         # The moves take the place of the cells that chose them.
         self.cells = [cell for cell in self.cells if not (cell.ok and cell.author in revealed)]
         for turn, result in zip(chosen, self._run(entries), strict=True):
-            if turn.seat.model is not None:
-                turn.seat.mind.tell(prompts.report(result))
+            turn.revealed(result)
+
+
+async def _think(turns: list[Turn]) -> None:
+    await all_of([turn.think() for turn in turns])

@@ -1,30 +1,32 @@
 """`Simulation`: a world, an agent for each character, and the ticks that move them."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Self
 
-from townsim.agents.agent import check_count
 from townsim.agents.budget import Budget, Meter
+from townsim.agents.interfaces import Interface
 from townsim.agents.ledger import Ledger
-from townsim.agents.mind import Interface, check_interface
-from townsim.agents.model import Reply, Request, Usage
+from townsim.agents.memory import Memory
+from townsim.agents.mind import Manner
+from townsim.agents.model import Request, Usage
+from townsim.agents.task import check_count
 from townsim.errors import UsageError
 from townsim.kernel import protocol as p
 from townsim.kernel.limits import Limits
 from townsim.orchestrator.casting import Casting, ModelChoice
-from townsim.orchestrator.lockstep import Lockstep, Seat, hook_value, intervention_failed
+from townsim.orchestrator.lockstep import Lockstep, hook_value, intervention_failed
 from townsim.orchestrator.logbook import Logbook, plain_settings
 from townsim.orchestrator.replay import Replay, replay
 from townsim.orchestrator.reports import Summary, TickReport
 from townsim.orchestrator.revision import Revision, revised_code
 from townsim.orchestrator.settings import check_world, checked_code, checked_settings, usual_size
 from townsim.orchestrator.tape import Tape
-from townsim.orchestrator.troupe import Troupe
+from townsim.orchestrator.tick_calls import TickCalls
+from townsim.orchestrator.troupe import Troupe, manner_of, recorded_memory
 from townsim.runs.branch import branch
 from townsim.runs.database import PathLike
 from townsim.runs.entries import read_definitions
@@ -58,7 +60,9 @@ class Simulation:
         model: ModelChoice = None,
         seed: int = 0,
         settings: Mapping[str, Any] | None = None,
-        interface: Interface = "code",
+        interface: Interface = "auto",
+        context: int = 8_000,
+        memory: Memory | None = None,
         max_steps: int = 3,
         budget: Budget | None = None,
         out: PathLike | None = None,
@@ -68,7 +72,7 @@ class Simulation:
         limits: Limits | None = None,
     ) -> None:
         check_world(world)
-        check_interface(interface)
+        manner = Manner(interface=interface, context=context, memory=memory or Memory())
         check_count("max_steps", max_steps)
         agents = usual_size(world) if agents is None else agents
         check_count("agents", agents)
@@ -79,9 +83,10 @@ class Simulation:
         with self._opening(file):
             file.set(kind="simulation", seed=seed, limits=asdict(limits), interface=interface)
             file.set(agents=agents, max_steps=max_steps, fields=plain_settings(fields))
+            file.set(context=context, memory=recorded_memory(manner.memory))
             file.set(planned_ticks=0, backend=backend)
             file.commit()
-            self._attach(casting, budget, backend, address)
+            self._attach(casting, budget, memory, backend, address)
             self._set_up(world, agents, fields)
             self._arrive()
             file.publish()
@@ -93,6 +98,7 @@ class Simulation:
         *,
         model: ModelChoice = None,
         budget: Budget | None = None,
+        memory: Memory | None = None,
         world: Revision = None,
         backend: BackendName = "ray",
         address: str | None = None,
@@ -104,7 +110,7 @@ class Simulation:
         casting = None if model is None else Casting(model)
         sim = cls.__new__(cls)
         with sim._opening(RunFile.reopen(path, "simulation")):
-            sim._attach(casting, budget, backend, address, world)
+            sim._attach(casting, budget, memory, backend, address, world)
             sim._arrive()
         return sim
 
@@ -119,6 +125,7 @@ class Simulation:
         overwrite: bool = False,
         model: ModelChoice = None,
         budget: Budget | None = None,
+        memory: Memory | None = None,
         world: Revision = None,
         backend: BackendName = "ray",
         address: str | None = None,
@@ -132,7 +139,7 @@ class Simulation:
         casting = None if model is None else Casting(model)
         sim = cls.__new__(cls)
         with sim._opening(branch(path, tick, out, overwrite=overwrite)):
-            sim._attach(casting, budget, backend, address, world)
+            sim._attach(casting, budget, memory, backend, address, world)
             sim._arrive()
             sim._inherit()
             for code in cells:
@@ -177,6 +184,7 @@ class Simulation:
         self,
         casting: Casting | None,
         budget: Budget | None,
+        memory: Memory | None,
         backend: BackendName,
         address: str | None,
         world: Revision = None,
@@ -195,7 +203,7 @@ class Simulation:
         self._ledger = Ledger(Meter(Budget()), conversations)
         self.budget = budget or Budget()
         casting = casting or Casting.recorded(stored)
-        self._troupe = Troupe(self._link, casting, conversations, stored["interface"])
+        self._troupe = Troupe(self._link, casting, conversations, manner_of(stored, memory))
         self._setup_output = ""
 
     def _set_up(self, world: type[World], agents: int, fields: dict[str, Any]) -> None:
@@ -241,8 +249,6 @@ class Simulation:
 
     @budget.setter
     def budget(self, budget: Budget) -> None:
-        if not isinstance(budget, Budget):
-            raise UsageError(f"budget must be a Budget, such as Budget(calls=100), not {budget!r}.")
         self._ledger.meter.budget = budget
 
     @property
@@ -307,23 +313,12 @@ class Simulation:
 
     def _play(self) -> TickReport:
         tick, stored = self.tick + 1, self._settings
-        calls: Counter[str] = Counter()
-        used = Usage()
-
-        async def ask(seat: Seat, request: Request) -> Reply:
-            nonlocal used
-            assert seat.model is not None
-            calls[seat.name] += 1
-            reply = await self._ledger.ask((tick, seat.name, calls[seat.name]), seat.model, request)
-            used += reply.usage
-            return reply
-
         self._interrupted = True
-        self._ledger.begin(tick)
+        calls = TickCalls(self._ledger, tick)
         lockstep = Lockstep(
             self._tape,
             self._link.switchboard,
-            ask,
+            calls,
             tick=tick,
             seed=stored["seed"],
             max_steps=stored["max_steps"],
@@ -337,7 +332,7 @@ class Simulation:
         self._tape = Tape(self._link.engine)
         self._interrupted = False
         output, self._setup_output = self._setup_output + report.output, ""
-        return replace(report, usage=used, output=output)
+        return replace(report, usage=calls.usage, output=output)
 
     def _inherit(self) -> None:
         """Do what the parent's orchestrator did at this point between ticks."""

@@ -1,29 +1,46 @@
 """The agents of a simulation: a model and a conversation for each character."""
 
-import copy
 import difflib
+from typing import Any
 
 from townsim.agents.forecast import forecast
-from townsim.agents.mind import Interface, Mind
+from townsim.agents.memory import Memory
+from townsim.agents.mind import Manner, Mind
 from townsim.agents.model import Request, Usage
 from townsim.agents.recording import load_mind
 from townsim.errors import UsageError, WorldError
 from townsim.kernel import protocol as p
 from townsim.orchestrator.casting import Casting
-from townsim.orchestrator.lockstep import Seat, opening_words
+from townsim.orchestrator.turns import Seat
 from townsim.runs.conversations import Conversations
 from townsim.runtime.link import Link, value_of
 from townsim.runtime.ref import Address
 
 
+def recorded_memory(memory: Memory) -> dict[str, Any]:
+    embeds = memory.embedder is not None
+    return {"recalled": memory.recalled, "reflect_after": memory.reflect_after, "embedder": embeds}
+
+
+def manner_of(settings: dict[str, Any], memory: Memory | None) -> Manner:
+    if memory is None:
+        stored = dict(settings["memory"])
+        memory = Memory(embedder=_lost_embedder if stored.pop("embedder") else None, **stored)
+    return Manner(interface=settings["interface"], context=settings["context"], memory=memory)
+
+
+def _lost_embedder(texts: list[str]) -> None:
+    raise UsageError("this run had an embedder, so give memory=Memory(embedder=...) again")
+
+
 class Troupe:
     def __init__(
-        self, link: Link, casting: Casting, conversations: Conversations, interface: Interface
+        self, link: Link, casting: Casting, conversations: Conversations, manner: Manner
     ) -> None:
         self.link = link
         self.casting = casting
         self.conversations = conversations
-        self.interface = interface
+        self.manner = manner
         self._seats: dict[str, Seat] = {}
         self._as_of = 0
 
@@ -41,7 +58,7 @@ class Troupe:
             model = self.casting.model_for(
                 player, Address(self.link, ("name", "me", name), "me").get
             )
-            mind = Mind(name, self.interface)
+            mind = Mind(name, self.manner)
             if model is not None:
                 load_mind(self.conversations, mind, self._as_of)
             self._seats[name] = Seat(name, model, mind)
@@ -54,18 +71,18 @@ class Troupe:
         if name not in seats:
             near = difflib.get_close_matches(name, seats, n=3, cutoff=0.4) or list(seats)[:3]
             raise UsageError(f"there is no character named {name!r}. Try: {', '.join(near)}.")
-        outcome = self.link.engine.ask(p.Describe(name, self.interface, tick))
+        mind = seats[name].mind.copy()
+        outcome = self.link.engine.ask(p.Describe(name, mind.interface, tick))
         if not isinstance(outcome.value, p.Briefing):
             raise WorldError(outcome.failure and outcome.failure.message)
-        mind = copy.copy(seats[name].mind)
-        mind.tell(opening_words(tick, outcome.value))
+        mind.observe(tick, outcome.value)
         return mind.request(outcome.value)
 
     def estimate(self, tick: int, ticks: int) -> Usage:
         played = [name for name, seat in self.seats(self.players()).items() if seat.model]
         for name in played[:3]:
             try:
-                return forecast(self.prompt(name, tick), len(played), ticks)
+                return forecast(self.prompt(name, tick), len(played), ticks, self.manner.context)
             except WorldError:
                 continue
         return Usage(calls=len(played) * ticks, estimated=bool(played))

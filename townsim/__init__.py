@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from townsim.agents.events import Replied as Replied
     from townsim.agents.events import Stopped as Stopped
     from townsim.agents.events import TextArrived as TextArrived
+    from townsim.agents.memory import Memory as Memory
     from townsim.agents.model import Message as Message
     from townsim.agents.model import Model as Model
     from townsim.agents.model import Reply as Reply
     from townsim.agents.model import Request as Request
+    from townsim.agents.model import ToolCall as ToolCall
     from townsim.agents.model import Usage as Usage
     from townsim.agents.openai_model import OpenAIModel as OpenAIModel
     from townsim.agents.scripted import ScriptedModel as ScriptedModel
@@ -60,7 +62,8 @@ _EXPORTS = {
     "agents.agent": ["Agent"],
     "agents.budget": ["Budget"],
     "agents.events": ["Answer", "CellRan", "Event", "Replied", "Stopped", "TextArrived"],
-    "agents.model": ["Message", "Model", "Reply", "Request", "Usage"],
+    "agents.memory": ["Memory"],
+    "agents.model": ["Message", "Model", "Reply", "Request", "ToolCall", "Usage"],
     "agents.openai_model": ["OpenAIModel"],
     "agents.scripted": ["ScriptedModel"],
     "errors": [

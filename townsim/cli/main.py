@@ -56,8 +56,8 @@ def run(
     model: o.Models = None,
     base_url: o.BaseUrl = None,
     interface: Annotated[
-        o.Interface, typer.Option(help="Models write code, or (small ones) choose an action.")
-    ] = "code",
+        o.Interface, typer.Option(help="How models act. auto: code, then choice if that fails.")
+    ] = "auto",
     max_steps: Annotated[
         int, typer.Option(metavar="N", min=1, help="Most model calls per character and tick.")
     ] = 3,

@@ -28,7 +28,7 @@ def _not_negative(seconds: float) -> float:
     return seconds
 
 
-Interface = Literal["code", "choice"]
+Interface = Literal["auto", "code", "stateless", "tools", "choice"]
 At = Annotated[
     list[str] | None,
     typer.Option("--at", metavar="TICK CODE", help="Run code at the start of a tick. Repeatable."),

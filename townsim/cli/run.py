@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from townsim.agents.mind import Interface
+from townsim.agents.interfaces import Interface
 from townsim.cli.models import ModelFlags, Models
 from townsim.cli.options import SMALL_RUN
 from townsim.cli.plan import Plan

@@ -95,7 +95,7 @@ class Gatherer:
 
 def outgoing(request: Request, transfer: Transfer) -> p.Call:
     bridge, method, args, kwargs = request
-    name = f"{bridge.name}.{method}" if method else bridge.name
+    name = ".".join(filter(None, [bridge.name, method]))
     try:
         parcel = transfer.pack((args, kwargs), copy=True)
     except Exception as error:

@@ -75,8 +75,15 @@ class CellRun:
         self._unprotected: dict[str, str] = {}
         self._calls = 0
         self._gatherer: Gatherer | None = None
-        self._hidden = {n: self.session.namespace.get(n, _ABSENT) for n in cell.targets}
+        self.plans = p.Plans()
+        self.resting: dict[str, Any] = {}
+        """The functions that `rest` was given."""
+        self._sure = p.Plans()
+        """The plans of the segments that have committed."""
+        lent = [*cell.targets, *(["habit"] if cell.habit else [])]
+        self._hidden = {name: self.session.namespace.get(name, _ABSENT) for name in lent}
         self._mark()
+        self._at_start = self._before
 
     def _mark(self) -> None:
         """Where a failure goes back to."""
@@ -97,6 +104,8 @@ class CellRun:
         self._names = names_in(code)
         namespace = self.session.namespace
         namespace.update((name, txn.store.entity(n)) for name, n in self.cell.targets.items())
+        if self.cell.habit:
+            namespace["habit"] = namespace.get(p.HABIT)
         self._begin_segment(txn)
         evaluate(code, namespace)
         self._check(txn)
@@ -141,6 +150,10 @@ class CellRun:
             )
             failure.message += f" {left}"
         self._tidy_namespace()
+        plans = self.plans if failure is None else self._sure
+        if plans.memories or plans.rest:
+            outcome.plans = plans
+            session.namespace.update(self.resting if plans.rest else {})
         if failure is None or not failure.stopped:
             if (whole := self.segments.capture.overflow()) is not None:
                 session.namespace[KEPT_AS] = whole
@@ -169,6 +182,11 @@ class CellRun:
             namespace.pop(name, None)
             if hidden is not _ABSENT:
                 namespace[name] = hidden
+        if self.cell.fresh:
+            given = self.session.descriptions
+            for name in self.session.variables().keys() - given.keys() - {p.ANSWER}:
+                del namespace[name]
+            namespace.update((name, v) for name, v in self._at_start.items() if name != p.ANSWER)
         namespace.update(__name__=CELL_MODULE, __builtins__=self.session.builtins)
 
     def _note_changes(self, effects: ChangeSet) -> None:
@@ -183,7 +201,7 @@ class CellRun:
                     origin = p.Origin(entry, session.cells_run, self.cell.source, reads)
                 session.origins[name], session.versions[name] = origin, entry
 
-    def call_out(self, requests: list[Request]) -> list[Any]:
+    def call_out(self, requests: list[Request], weight: int | None = None) -> list[Any]:
         """Commit the segment, wait for the host's answer, and begin the next."""
         txn, limit = active(), self.runner.limits.calls
         if txn.read_only or txn.secrets is not None:
@@ -193,12 +211,14 @@ class CellRun:
         if any(r.bridge.session not in (None, authority(txn).name) for r in requests):
             raise Refused("that bridge belongs to another session.")
         self.cells.resume_stop()
-        if self._calls + len(requests) > limit:
+        weight = weight or len(requests)
+        if self._calls + weight > limit:
             raise Refused(f"a cell may make {limit:,} calls out. Go on in another cell.")
         calls = [outgoing(request, self.cells.transfer) for request in requests]
         self._check(txn)
         outcome = self.runner.end_segment(txn, self.segments, keep=not self.cell.sealed)
-        self._calls += len(requests)
+        self._calls += weight
+        self._sure = p.Plans(list(self.plans.memories))
         self._keep_moves()
         self._note_changes(outcome.effects)
         self._unprotected |= self._keeper.unprotected

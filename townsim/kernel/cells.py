@@ -15,6 +15,7 @@ from townsim.kernel.cell_run import CellRun, Finished, aftermath
 from townsim.kernel.compiling import RESUME, SHOW, names_in
 from townsim.kernel.describe import Describer
 from townsim.kernel.explain import cell_failure
+from townsim.kernel.helpers import Helpers
 from townsim.kernel.inspecting import answer
 from townsim.kernel.moves import Moves
 from townsim.kernel.proxies import dispatcher
@@ -40,6 +41,7 @@ class Cells:
                 RESUME: self.resume_stop,
                 DEFER: defer,
                 AWAITABLE: awaitable,
+                **Helpers(self.own_cell).builtins(),
             }
         )
         self.transfer = Transfer(runner.store, self.sessions)
@@ -56,7 +58,7 @@ class Cells:
 
     def run(self, cell: p.Cell) -> p.Outcome:
         run = CellRun(self, cell)
-        if not self.sessions.can_call_out:
+        if not (self.sessions.can_call_out or cell.of_agent):
             return run.run()
         run.stack = Stack(run.run)
         return self._enter(run)

@@ -18,7 +18,7 @@ from townsim.state.entity import Entity, declared_members
 from townsim.state.schema import schema_of
 from townsim.state.storage import EntityBase, Record, is_entity, record_of
 from townsim.state.store import Store
-from townsim.state.world import Character, World
+from townsim.state.world import SETTINGS, Character, World
 
 MAX_DOC = 400
 MAX_LINE = 120
@@ -90,7 +90,7 @@ def _entity_text(cls: type, *, mine: bool, sees_all: bool) -> str:
     lines = [commented(f"class {cls.__name__}:", "" if schema.is_character else summary_of(cls))]
     for name, field in schema.fields.items():
         if (mine or sees_all or not field.private) and not (
-            name == "simultaneous" and issubclass(cls, World)
+            name in SETTINGS and issubclass(cls, World)
         ):
             remark = "private" if field.private else ""
             lines.append(commented(f"    {name}: {type_text(field.hint)}", remark))

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping
+from enum import Enum
 from typing import Any
 
 import msgspec
@@ -10,9 +11,13 @@ import msgspec
 from townsim.errors import UsageError, WorldError
 from townsim.kernel.describe import Describer
 from townsim.kernel.explain import hook_failure
+from townsim.kernel.functions import function_offers
+from townsim.kernel.helpers import helpers_of
+from townsim.kernel.keeper import Keeper
 from townsim.kernel.limits import HOOK_TIME_FACTOR
 from townsim.kernel.offers import Offers
 from townsim.kernel.protocol import Briefing, Cast, Measures, Outcome, Player, Players
+from townsim.kernel.resting import reason_to_wake
 from townsim.kernel.runner import Runner, Work
 from townsim.kernel.sessions import Session, Sessions
 from townsim.state.rights import WORLD, Rights
@@ -21,7 +26,7 @@ from townsim.state.scene import Scene
 from townsim.state.schema import schema_of
 from townsim.state.storage import Record, is_entity, record_of
 from townsim.state.transaction import Transaction
-from townsim.state.world import Character, World
+from townsim.state.world import SETTINGS, Character, World
 
 MAX_TEXT = 100_000
 """Characters that `observe()`, `instructions()` or `routine()` may return."""
@@ -102,7 +107,9 @@ class Hooks:
                 session.plays, seated[record.entity] = True, name
         return {record.entity: seated[record.entity] for record in records}
 
-    def brief(self, session: Session, interface: str, *, observe: bool) -> Outcome:
+    def brief(
+        self, session: Session, interface: str, *, observe: bool, resting_since: int | None = None
+    ) -> Outcome:
         """What an agent needs in order to decide. It is all read with the session's rights."""
         me = session.rights.me
 
@@ -117,6 +124,12 @@ class Hooks:
         def work(txn: Transaction) -> Briefing:
             briefing = Briefing()
             with txn.looking("an observation", recorded=True):
+                if resting_since is not None:
+                    self._running = f"{type(me).__name__}.spoken_to()"
+                    keeper = Keeper(self.sessions, session, self.runner.limits.snapshot)
+                    briefing.wakes_because = reason_to_wake(session, resting_since, keeper)
+                    if not briefing.wakes_because:
+                        return Briefing(resting=True)
                 if observe:
                     briefing.observation = text("observe")
                 if interface == "routine":
@@ -126,8 +139,10 @@ class Hooks:
                     briefing.instructions = text("instructions")
                 self._running = "listing the actions"
                 offers = Offers(self.describer, session, txn)
-                if interface == "choice":
-                    briefing.offers = offers.choices()
+                briefing.helpers = helpers_of(self.store, session)
+                if interface in ("choice", "tools"):
+                    briefing.offers = offers.choices() + function_offers(self.sessions, session)
+                    briefing.watchable = _watchable(self.store.world)
                 else:
                     briefing.reference = valid_text(self.describer.reference(session))
                     briefing.openings = offers.openings()
@@ -139,7 +154,8 @@ class Hooks:
             session.rights,
             work,
             lambda error: hook_failure(error, self._running),
-            self.runner.limits.time * (1 if interface == "routine" else HOOK_TIME_FACTOR),
+            self.runner.limits.time
+            * (1 if interface == "routine" or resting_since is not None else HOOK_TIME_FACTOR),
         )
 
     def survey(self) -> Outcome:
@@ -172,6 +188,14 @@ class Hooks:
             make(txn).setup(agents)
 
         return self.as_world(f"{name}.setup()", work)
+
+
+def _watchable(world: Any) -> list[str]:
+    if world is None:
+        return []
+    values = record_of(world).values
+    public = (name for name, field in schema_of(type(world)).fields.items() if not field.private)
+    return [n for n in public if n not in SETTINGS and isinstance(values[n], str | bool | Enum)]
 
 
 def _kinds(cls: type) -> list[str]:

@@ -268,7 +268,12 @@ class Kernel:
     def _brief(self, message: p.Observe | p.Describe) -> p.Outcome:
         session = self.sessions[message.session]
         if isinstance(message, p.Observe):
-            return self.hooks.brief(session, message.interface, observe=not message.again)
+            return self.hooks.brief(
+                session,
+                message.interface,
+                observe=not message.again,
+                resting_since=message.resting_since,
+            )
         if message.tick is None:
             return self.hooks.brief(session, message.interface, observe=False)
         clock = record_of(self.hooks.world).values

@@ -17,6 +17,9 @@ from townsim.state.storage import Encoded
 ORCHESTRATOR = "orchestrator"
 ANSWER = "__answer__"
 """The session variable that holds what `finish` was given."""
+HABIT, UNTIL = "__habit__", "__until__"
+"""Those that hold what `rest` was given."""
+HABIT_CELL = "habit()"
 OVERRULED = "Overruled"
 """The failure of an entry that succeeded both times that it ran, but with other changes."""
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -161,6 +164,12 @@ class Cell(Entry):
     """Whether a simulation's tick ran it, as a turn or an intervention."""
     sealed: bool = False
     """Keep the cell's actions for `Reveal`, and leave the world as it is."""
+    of_agent: bool = False
+    """Whether an agent with a model waits for it, and will serve its helpers."""
+    fresh: bool = False
+    """Drop the variables that it sets."""
+    habit: bool = False
+    """Let it know the function that was given to `rest` as `habit`."""
 
 
 class Reveal(Entry):
@@ -200,6 +209,8 @@ class Observe(Entry):
     """`routine`, `code` or `choice`: what the character is going to need."""
     again: bool = False
     """For a further step in the same tick, which needs the actions but no new observation."""
+    resting_since: int | None = None
+    """For a character that rests, the entry of its previous observation."""
 
 
 class Step(Entry):
@@ -292,6 +303,19 @@ class Briefing(Tagged):
     """The conditional actions that are possible now."""
     offers: list[Offer] = []
     routine: str = ""
+    helpers: list[str] = []
+    watchable: list[str] = []
+    """The world's fields that the simple form of `rest` can wait on."""
+    resting: bool = False
+    wakes_because: str = ""
+
+
+class Plans(Data):
+    """What a cell asked its agent to do."""
+
+    memories: list[tuple[str, float]] = []
+    rest: int = 0
+    has_habit: bool = False
 
 
 class Measures(Tagged):
@@ -321,6 +345,7 @@ class Outcome(Data):
     viewer: int | None = None
     """Whose private fields the author may see: 0 for nobody's, None for everybody's."""
     unprotected: list[str] = []
+    plans: Plans | None = None
     value: "Value | None" = None
 
 

@@ -14,6 +14,7 @@ _KEPT = {
     "entries": "number <= :entry",
     "sources": "entry <= :entry",
     "calls_out": "entry <= :entry",
+    "memories": "entry <= :entry",
     "minds": "entry <= :entry",
     "checkpoints": "entry <= :entry",
     "ticks": "tick <= :tick",

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -14,11 +14,28 @@ from townsim.runs.file import RunFile
 _REMEMBERED_TEXTS = 50_000
 
 
+ASIDES = ("summary", "reflection", "query")
+"""The purposes of calls that are no step of a conversation."""
+
+
 class Said(Protocol):
     @property
     def role(self) -> str: ...
     @property
     def content(self) -> str: ...
+    @property
+    def tool_calls(self) -> Sequence[Any]: ...
+
+
+class Asked(Protocol):
+    @property
+    def messages(self) -> Sequence[Said]: ...
+    @property
+    def schema(self) -> object: ...
+    @property
+    def tools(self) -> Sequence[object]: ...
+    @property
+    def purpose(self) -> str: ...
 
 
 class StoredReply(msgspec.Struct):
@@ -37,15 +54,22 @@ class StoredReply(msgspec.Struct):
     overflow: bool = False
 
 
+class Exchange(NamedTuple):
+    tick: int
+    number: int
+    told: str
+    reply: StoredReply
+
+
 decode_reply = msgspec.json.Decoder(StoredReply).decode
 
 
-def chain(query: Query, last: int | None) -> list[tuple[int, str, str]]:
-    """The id, role and text of each message up to this one."""
+def chain(query: Query, last: int | None) -> list[tuple[int, str, str, str | None]]:
+    """The id, role, text and tool calls of each message up to this one."""
     return query(
         "WITH RECURSIVE chain AS (SELECT * FROM messages WHERE id = ? UNION "
         "SELECT m.* FROM messages AS m JOIN chain ON m.id = chain.parent) "
-        "SELECT id, role, text FROM chain ORDER BY id",
+        "SELECT id, role, text, tool_calls FROM chain ORDER BY id",
         last,
     )
 
@@ -58,7 +82,7 @@ class Conversations:
             for table in ("texts", "messages", "calls")
         }
         self._texts: dict[bytes, int] = {}
-        self._chains: dict[str, list[tuple[int, str, str]]] = {}
+        self._chains: dict[str, list[tuple[int, str, str, str | None]]] = {}
 
     def _add(self, table: str, *values: Any) -> int:
         self._last[table] += 1
@@ -73,13 +97,15 @@ class Conversations:
             self._texts[key] = self._add("texts", text)
         return self._texts[key]
 
-    def _messages(self, agent: str, messages: Sequence[Said]) -> int | None:
-        known = self._chains.setdefault(agent, [])
+    def _messages(self, agent: str | None, messages: Sequence[Said]) -> int | None:
+        """Store what is new in the agent's conversation. With no agent, they stand alone."""
+        known = [] if agent is None else self._chains.setdefault(agent, [])
         for index, message in enumerate(messages):
-            if index >= len(known) or known[index][1:] != (message.role, message.content):
+            calls = [(call.name, call.arguments) for call in message.tool_calls]
+            row = (message.role, message.content, to_json(calls) if calls else None)
+            if index >= len(known) or known[index][1:] != row:
                 parent = known[index - 1][0] if index else None
-                added = self._add("messages", parent, message.role, message.content)
-                known[index:] = [(added, message.role, message.content)]
+                known[index:] = [(self._add("messages", parent, *row), *row)]
         return known[len(messages) - 1][0] if messages else None
 
     def record_call(
@@ -87,20 +113,22 @@ class Conversations:
         key: tuple[int, str, int],
         model: str,
         digest: str,
-        messages: Sequence[Said],
-        schema: object,
+        request: Asked,
         reply: StoredReply,
         *,
         reused: bool = False,
     ) -> None:
         """`key` is the tick, the agent, and the call's number among that agent's in the tick."""
-        text = to_json(reply)
+        text, messages, purpose = to_json(reply), request.messages, request.purpose
+        schema = list(request.tools) or request.schema
         with self.file.lock:
             has_system = messages[0].role == "system"
             system = self._text(messages[0].content) if has_system else None
-            prompt = self._messages(key[1], messages[has_system:])
+            prompt = self._messages(key[1] if has_system else None, messages[has_system:])
             schema_id = None if schema is None else self._text(to_json(schema))
-            self._add("calls", *key, model, digest, system, prompt, schema_id, text, reused)
+            self._add(
+                "calls", *key, purpose, model, digest, system, prompt, schema_id, text, reused
+            )
             try:
                 self.file.commit()
             except StorageError:
@@ -108,7 +136,8 @@ class Conversations:
                 raise
 
     def count_calls(self, agent: str) -> int:
-        return int(self.file.query("SELECT count(*) FROM calls WHERE agent = ?", agent)[0][0])
+        select = "SELECT coalesce(max(number), 0) FROM calls WHERE tick = 0 AND agent = ?"
+        return int(self.file.query(select, agent)[0][0])
 
     def replies_of(self, tick: int) -> dict[tuple[int, str, int], StoredReply]:
         rows = self.file.query("SELECT agent, number, reply FROM calls WHERE tick = ?", tick)
@@ -123,17 +152,42 @@ class Conversations:
         )
         return decode_reply(rows[0][0]) if rows else None
 
-    def save_mind(self, agent: str, entry: int, history: Sequence[Said], state: object) -> None:
+    def exchanges(self, agent: str) -> list[Exchange]:
+        rows = self.file.query(
+            "SELECT tick, number, text, reply FROM calls JOIN messages ON prompt = messages.id "
+            "WHERE agent = ? AND purpose NOT IN (?, ?, ?) ORDER BY calls.id",
+            agent,
+            *ASIDES,
+        )
+        return [Exchange(tick, number, told, decode_reply(r)) for tick, number, told, r in rows]
+
+    def save_mind(
+        self,
+        agent: str,
+        entry: int,
+        history: Sequence[Said],
+        state: object,
+        new_memories: Sequence[tuple[int, str, float, bool]],
+    ) -> None:
         with self.file.lock:
+            self.file.put("memories", *((agent, entry, *memory) for memory in new_memories))
             self.file.put("minds", (agent, entry, self._messages(agent, history), to_json(state)))
 
-    def load_mind(self, agent: str, as_of: int) -> tuple[list[tuple[str, str]], dict[str, Any]]:
-        rows = self.file.query(
-            "SELECT message, state FROM minds WHERE agent = ? AND entry <= ? "
-            "ORDER BY entry DESC LIMIT 1",
-            agent,
-            as_of,
+    def load_mind(self, agent: str, as_of: int) -> tuple[list[Any], str, list[Any]]:
+        """Its messages, its state as JSON, and its memories."""
+        query = self.file.query
+        mine = "WHERE agent = ? AND entry <= ?"
+        rows = query(
+            f"SELECT message, state FROM minds {mine} ORDER BY entry DESC LIMIT 1", agent, as_of
         )
         last, state = rows[0] if rows else (None, "{}")
-        known = self._chains[agent] = chain(self.file.query, last)
-        return [(role, text) for _, role, text in known], msgspec.json.decode(state)
+        known = self._chains[agent] = chain(query, last)
+        history = [
+            (role, text, msgspec.json.decode(calls or "[]")) for _, role, text, calls in known
+        ]
+        columns = "tick, text, importance, reflection"
+        return (
+            history,
+            state,
+            query(f"SELECT {columns} FROM memories {mine} ORDER BY rowid", agent, as_of),
+        )

@@ -114,6 +114,7 @@ class FileJournal(Journal):
 
     def forget_session(self, name: str, *, closed: bool) -> None:
         self.file.put("minds", (name, self.last_number + 1, None, "{}"))
+        self.file.run("DELETE FROM memories WHERE agent = ?", name)
         if closed:
             self.file.run("DELETE FROM sessions WHERE name = ?", name)
 

@@ -115,14 +115,14 @@ class Run:
 
     def calls(self, tick: int | None = None) -> list[Record]:
         """Every model call, with its reply and usage. `prompt(id)` gives what was asked."""
-        select = "SELECT id, tick, agent, number, model, reused, reply FROM calls"
+        select = "SELECT id, tick, agent, number, purpose, model, reused, reply FROM calls"
         with database.reading(self.path) as db:
             calls = _records(_of_tick(db, select, tick), "reused")
             for call in calls:
                 call.update(msgspec.structs.asdict(decode_reply(call.pop("reply"))))
         return calls
 
-    def prompt(self, call: int) -> list[dict[str, str]]:
+    def prompt(self, call: int) -> list[Record]:
         """The messages that were sent in a call."""
         with database.reading(self.path) as db:
             row = db.execute(
@@ -134,7 +134,11 @@ class Run:
                 raise UsageError(f"this run has no call with the id {call!r}.")
             said = chain(lambda sql, *values: db.execute(sql, values).fetchall(), row[0])
         system = [] if row[1] is None else [{"role": "system", "content": row[1]}]
-        return system + [{"role": role, "content": text} for _, role, text in said]
+        return system + [
+            {"role": role, "content": text}
+            | ({"tool_calls": msgspec.json.decode(calls)} if calls else {})
+            for _, role, text, calls in said
+        ]
 
     def state(self, tick: int | None = None) -> list[Record]:
         """The entities at the end of a tick, or as the file stands. The world is first.

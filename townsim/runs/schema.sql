@@ -90,7 +90,8 @@ CREATE TABLE messages (
     id INTEGER PRIMARY KEY,
     parent INTEGER REFERENCES messages,
     role TEXT NOT NULL,
-    text TEXT NOT NULL
+    text TEXT NOT NULL,
+    tool_calls TEXT
 );
 
 CREATE TABLE calls (
@@ -98,6 +99,7 @@ CREATE TABLE calls (
     tick INTEGER NOT NULL,
     agent TEXT NOT NULL,
     number INTEGER NOT NULL,
+    purpose TEXT NOT NULL,
     model TEXT NOT NULL,
     digest TEXT NOT NULL,
     system INTEGER REFERENCES texts,
@@ -106,6 +108,7 @@ CREATE TABLE calls (
     reply TEXT NOT NULL,
     reused INTEGER NOT NULL
 );
+CREATE INDEX calls_by_tick ON calls (tick);
 
 CREATE TABLE spare_replies (
     tick INTEGER NOT NULL,
@@ -122,6 +125,16 @@ CREATE TABLE minds (
     message INTEGER REFERENCES messages,
     state TEXT NOT NULL,
     PRIMARY KEY (agent, entry)
+);
+
+CREATE TABLE memories (
+    agent TEXT NOT NULL,
+    entry INTEGER NOT NULL,
+    tick INTEGER NOT NULL,
+    text TEXT NOT NULL,
+    importance REAL NOT NULL,
+    reflection INTEGER NOT NULL,
+    UNIQUE (agent, entry, text)
 );
 
 CREATE TABLE sessions (
@@ -167,7 +180,7 @@ SELECT number AS entry, tick, author,
 FROM entries, json_each(effects, '$[2]') AS r;
 
 CREATE VIEW replies AS
-SELECT id, tick, agent, number, model, reused,
+SELECT id, tick, agent, number, purpose, model, reused,
     json_extract(reply, '$.text') AS text,
     json_extract(reply, '$.reasoning') AS reasoning,
     json_extract(reply, '$.error') AS error,

@@ -122,6 +122,7 @@ class CellResult:
         """Whether it called `finish`."""
         self.unprotected = outcome.unprotected
         """The injected objects that it reached, and that could not be saved for a rollback."""
+        self._plans = outcome.plans or p.Plans()
         self._effects = outcome.effects
         self._viewer = outcome.viewer
 

@@ -22,12 +22,20 @@ if TYPE_CHECKING:
     from townsim.runtime.link import Link
 
 Blocking = Callable[..., Awaitable[Any]]
+Serve = Callable[..., Awaitable[Any]]
+"""Answers a helper, given its name and arguments."""
 
 _LOST = "the host died during {call}, so it may or may not have taken effect. It was not repeated"
 
 
 def waits(logged: Logged) -> bool:
     return isinstance(logged.outcome.value, p.CallOut)
+
+
+def asks_helper(logged: Logged) -> bool:
+    """Whether it waits for a built-in helper. Those have no side effect that could be repeated."""
+    call_out = logged.outcome.value
+    return isinstance(call_out, p.CallOut) and [call.bridge for call in call_out.calls] == [""]
 
 
 def result_of(segments: Sequence[Logged]) -> CellResult:
@@ -69,11 +77,15 @@ class Switchboard:
             block_on(self.finish(segments, directly)) if waits(segments[0]) else result_of(segments)
         )
 
-    async def finish(self, segments: list[Logged], blocking: Blocking) -> CellResult:
+    async def finish(
+        self, segments: list[Logged], blocking: Blocking, serve: Serve | None = None
+    ) -> CellResult:
         """Answer a cell until it ends. `blocking` runs whatever waits for the kernel."""
         try:
             while waits(segments[-1]):
-                answer = await self.answer(segments[-1], blocking, alone=blocking is directly)
+                answer = await self.answer(
+                    segments[-1], blocking, serve, alone=blocking is directly
+                )
                 segments += await blocking(self.engine.submit, [answer])
         except BaseException:
             if not self.engine.closed:
@@ -87,10 +99,16 @@ class Switchboard:
         if isinstance(call_out, p.CallOut) and call_out.cell in self.engine.waiting:
             self.engine.submit([p.Answer(getattr(waiting.entry, "session", ""), call_out.cell)])
 
-    async def answer(self, waiting: Logged, blocking: Blocking, *, alone: bool) -> p.Answer:
+    async def answer(
+        self, waiting: Logged, blocking: Blocking, serve: Serve | None, *, alone: bool
+    ) -> p.Answer:
         call_out, entry = waiting.outcome.value, waiting.entry
         assert isinstance(call_out, p.CallOut) and isinstance(entry, p.Cell | p.Answer)
         journal, calls = self.engine.journal, call_out.calls
+        if asks_helper(waiting) and serve is not None:
+            value = await serve(calls[0].method, *self.link.cargo.unpack(calls[0].arguments)[0])
+            served = p.Result(await blocking(self._pack, {"value": value}))
+            return p.Answer(entry.session, call_out.cell, [served], entry.scheduled)
         earlier = journal.calls_begun(waiting.number)
 
         async def result(position: int, call: p.Call) -> p.Result:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from townsim.errors import Refused
 from townsim.state.entity import Entity, brief
@@ -16,6 +16,10 @@ from townsim.state.storage import EntityBase, record_of
 
 MAX_OBSERVATION = 2_000
 """Characters in the default observation."""
+Helper = Literal["rest", "memory", "llm_query"]
+HELPERS: tuple[Helper, ...] = get_args(Helper)
+SETTINGS = ("simultaneous", "agent_helpers")
+"""The fields of every World that are no business of its agents."""
 
 
 class _Clock(Field):
@@ -39,6 +43,8 @@ class World(Entity):
     tick: int = 0
     simultaneous: bool = False
     """While true, no one sees this tick's moves before all have chosen."""
+    agent_helpers: tuple[Helper, ...] = HELPERS
+    """The built-in helpers that agents have. Leave out one that would confound an experiment."""
 
     def __new__(cls, /, *args: Any, **fields: Any) -> Self:
         world = super().__new__(cls)
@@ -95,12 +101,18 @@ class Character(Entity):
             facts = [
                 f"{name}={_told(getattr(world.entity, name))}"
                 for name, field in schema_of(type(world.entity)).fields.items()
-                if not field.private and name != "simultaneous" and is_scalar(world.values[name])
+                if not field.private and name not in SETTINGS and is_scalar(world.values[name])
             ]
             lines.append(f"{world.label}: {', '.join(facts)}")
         room = MAX_OBSERVATION // 2 - 1
         kept = lines if own else lines[1:]
         return "\n".join(line if len(line) <= room else line[: room - 1] + "…" for line in kept)
+
+    def spoken_to(self) -> bool | None:
+        """Whether to wake it from a rest. None leaves it to the rule: whether another character has
+        changed one of its text or container fields.
+        """
+        return None
 
     def routine(self) -> str:
         """The code that the character sends when it has no model."""

@@ -13,7 +13,7 @@ from townsim.worlds.town.party import Party, coming_party, mentions_party
 from townsim.worlds.town.routine import routine
 from townsim.worlds.town.storm import TOIL, hours_to_crest, lend_a_hand
 from townsim.worlds.town.streets import LOW_GROUND, PLACES, place_called, shelters, walk_minutes
-from townsim.worlds.town.talk import Remark, company, keep, remark
+from townsim.worlds.town.talk import Remark, company, just_heard, keep, remark
 
 if TYPE_CHECKING:
     from townsim.worlds.town.town import Town
@@ -135,6 +135,12 @@ class Resident(Character):
 
     def observe(self) -> str:
         return observation(self, self.world)
+
+    def spoken_to(self) -> bool:
+        """Chatter in a crowd wakes no one: only their name, an invitation, or a word in private."""
+        heard = [each.words.casefold() for each in just_heard(self) if each.tick < self.world.tick]
+        personal = any(self.name.casefold() in words or mentions_party(words) for words in heard)
+        return personal or (bool(heard) and len(company(self)) <= 1)
 
     def routine(self) -> str:
         return routine(self, self.world)

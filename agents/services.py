@@ -1,0 +1,73 @@
+"""The host's side of the helpers in an agent's cells: `llm_query`, `recall` and `history`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from townsim.agents.memory import Remembered, terms
+from townsim.agents.mind import Call, Mind
+from townsim.agents.model import Message, Request
+from townsim.agents.replies import parse_json, prose_of
+from townsim.errors import ModelError, ModelUnavailable
+from townsim.runtime.switchboard import all_of
+
+_EXCERPT = 300
+
+
+class Services:
+    def __init__(
+        self, mind: Mind, call: Call, transcript: Callable[[], list[str]], tick: int
+    ) -> None:
+        self.mind = mind
+        self.call = call
+        self.transcript = transcript
+        self.tick = tick
+
+    async def __call__(self, name: str, *args: Any) -> Any:
+        if name == "llm_query":
+            return await all_of([self._query(prompt, args[1]) for prompt in args[0]])
+        if name == "recall":
+            query, count, pending = args
+            also = [Remembered(self.tick, text, importance) for text, importance in pending]
+            return [
+                item.text for item in self.mind.memories.recall(query, self.tick, count, also=also)
+            ]
+        if name == "history.search":
+            return _search(self.transcript(), *args)
+        if name == "history.length":
+            return len(self.transcript())
+        return self.transcript()[args[0] if len(args) == 1 else slice(*args)]
+
+    async def _query(self, prompt: str, schema: dict[str, Any] | None) -> tuple[str, Any]:
+        """`value` and the answer, `unusable` and why, or `error` and why."""
+        messages = (Message("user", prompt),)
+        request = Request(messages=messages, schema=schema, agent=self.mind.name, purpose="query")
+        try:
+            reply = await self.call(request)
+        except ModelUnavailable:
+            raise
+        except ModelError as error:
+            return "error", str(error)
+        if schema is None:
+            text = prose_of(reply)
+            return ("value", text) if text else ("unusable", "it was empty")
+        data = parse_json(reply).data
+        if data is not None and "value" in data:
+            return "value", data["value"]
+        return "unusable", 'it was not a JSON object with a "value"'
+
+
+def _search(transcript: list[str], query: str, count: int) -> list[str]:
+    """The messages that hold the text itself, then those with most of its words; latest first."""
+    exact, wanted = query.casefold(), terms(query)
+    scored = [
+        (exact in text.casefold(), len(wanted & terms(text)), index)
+        for index, text in enumerate(transcript)
+    ]
+    best = [found for found in sorted(scored, reverse=True) if found[0] or found[1]][:count]
+    excerpts = []
+    for _, _, index in best:
+        head, _, text = transcript[index].partition(": ")
+        places = (text.casefold().find(word) for word in (exact, *sorted(wanted)))
+        start = max(0, next((at for at in places if at >= 0), 0) - _EXCERPT // 3)
+        excerpts.append(f"[{index}] {head}: {'…' * bool(start)}{text[start : start + _EXCERPT]}")
+    return excerpts
