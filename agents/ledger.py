@@ -97,4 +97,5 @@ class Ledger:
                 calls = (f"{name}({arguments})" for name, arguments in each.reply.tool_calls)
                 said = "\n".join(filter(None, [each.reply.text, *calls]))
                 lines += [f"{when}told: {each.told}", f"{when}you: {said}"]
-        return lines
+        # Without the reply that is running, in which a search would find its own words.
+        return lines[:-1]

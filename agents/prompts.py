@@ -69,7 +69,7 @@ def system(interface: str, briefing: Briefing, instructions: str) -> str:
     """What agents have in common comes first, so that a server can cache it for all of them."""
     helpers = reference = ""
     if interface in ("code", "stateless"):
-        helpers = "\n".join(_HELPERS[name] for name in briefing.helpers)
+        helpers = "\n".join(_HELPERS[name] for name in reversed(briefing.helpers))
         reference = (
             briefing.reference and f"You have these:\n{fenced(briefing.reference, 'python')}"
         )

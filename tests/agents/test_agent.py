@@ -328,7 +328,7 @@ def test_an_agent_works_over_http(shared, ada):
     ("options", "message"),
     [
         ({"model": "qwen3"}, "Write OpenAIModel"),
-        ({"interface": "json"}, "Choose from: code, choice"),
+        ({"interface": "json"}, "Choose from: auto, code"),
         ({"max_steps": 0}, "max_steps"),
     ],
 )

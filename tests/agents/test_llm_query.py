@@ -70,7 +70,7 @@ def test_a_wrong_answer_is_asked_for_once_more_and_then_raises(shared):
     answer, _ = run(shared, "finish(llm_query_batched(['a', 'b'], int))", mended)
     assert (answer.value, answer.usage.calls) == ([2, 2], 4)
     _, model = run(shared, "llm_query('a', int)", lambda _: "no idea")
-    assert "prompt 0 got no usable answer" in model.requests[-1].messages[-1].content
+    assert "prompt 0 got no usable answer" in model.requests[3].messages[-1].content
 
 
 def test_queries_count_against_the_budget_and_the_cell_s_limit():

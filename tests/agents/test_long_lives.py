@@ -42,7 +42,7 @@ def test_an_agent_lives_1000_ticks_in_4000_tokens_at_a_steady_cost():
         summary = sim.run(1000)
         session = sim.runtime.session("t0")
         assert "tick 3, you" in session.retrieve("found")[0]
-        assert session.retrieve("count") == 2000
+        assert session.retrieve("count") == 1999
     assert (summary.failed_cells, summary.problems) == (0, 0)
     assert max(map(size, model.requests)) <= 3_100
     calls = Run.open(sim.path).calls()
