@@ -1,7 +1,7 @@
 """`Agent`: a model that does tasks by running cells in a session."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from townsim.agents.budget import Budget, Meter
@@ -15,15 +15,12 @@ from townsim.agents.task import Task, Thinker, check_count
 from townsim.errors import UsageError
 from townsim.runs.lasting import Runtime
 from townsim.runtime.blocking import block_on
-from townsim.runtime.bridges import bridge_of
+from townsim.runtime.bridges import Tools, bridge_of, unboxed_tools
 
 
 def _by_name(tools: Any) -> dict[str, Callable[..., Any]]:
-    if callable(tools):
-        raise UsageError("tools is a list of functions, even of one.")
-    named = ((getattr(tool, "__name__", ""), tool) for tool in tools)
     found: dict[str, Callable[..., Any]] = {}
-    for name, tool in tools.items() if isinstance(tools, Mapping) else named:
+    for name, tool in unboxed_tools(tools):
         if not callable(tool):
             raise UsageError(f"a tool is a function, not {tool!r:.60}.")
         if not name.isidentifier() or name.startswith("_") or name in found:
@@ -49,7 +46,7 @@ class Agent:
         model: Model,
         runtime: Runtime,
         instructions: str = "",
-        tools: Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
+        tools: Tools = (),
         interface: Interface = "auto",
         context: int = 32_000,
         memory: Memory | None = None,

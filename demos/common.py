@@ -1,11 +1,13 @@
 """What the demos share: the options that choose a model."""
 
 import argparse
+import asyncio
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
 
-from townsim import OpenAIModel, TownsimError
+from townsim import Agent, CellRan, OpenAIModel, Stopped, TownsimError
 
 
 @contextlib.contextmanager
@@ -27,3 +29,25 @@ def chosen_model(about: str | None, stand_in: str) -> Iterator[OpenAIModel | Non
     except TownsimError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def show_cells(agent: Agent, task: str, *, returns: Any) -> None:
+    """Have an agent do a task, and print each cell with what came of it."""
+
+    def show(margin: str, text: str) -> None:
+        for line in text.splitlines():
+            # A model's code and output may hold escape codes.
+            print(margin, line if line.isprintable() else repr(line))
+
+    async def follow() -> None:
+        async for event in agent.stream(task, returns=returns):
+            if isinstance(event, CellRan):
+                show("  >>>", event.result.code)
+                show("     ", event.result.output + (event.result.error or ""))
+            elif isinstance(event, Stopped):
+                answer = event.answer
+                result = answer.text if answer.value is None else answer.value
+                print(f"{agent.name} ({answer.stop_reason}): {result!r}")
+
+    print(f"\nTo {agent.name}: {task}")
+    asyncio.run(follow())

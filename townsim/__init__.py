@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from townsim.agents.events import Replied as Replied
     from townsim.agents.events import Stopped as Stopped
     from townsim.agents.events import TextArrived as TextArrived
+    from townsim.agents.mcp.server import MCPServer as MCPServer
     from townsim.agents.memory import Memory as Memory
     from townsim.agents.model import Message as Message
     from townsim.agents.model import Model as Model
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from townsim.errors import Refused as Refused
     from townsim.errors import RuntimeLost as RuntimeLost
     from townsim.errors import StorageError as StorageError
+    from townsim.errors import ToolError as ToolError
     from townsim.errors import TownsimError as TownsimError
     from townsim.errors import UsageError as UsageError
     from townsim.errors import WorldError as WorldError
@@ -62,6 +64,7 @@ _EXPORTS = {
     "agents.agent": ["Agent"],
     "agents.budget": ["Budget"],
     "agents.events": ["Answer", "CellRan", "Event", "Replied", "Stopped", "TextArrived"],
+    "agents.mcp.server": ["MCPServer"],
     "agents.memory": ["Memory"],
     "agents.model": ["Message", "Model", "Reply", "Request", "ToolCall", "Usage"],
     "agents.openai_model": ["OpenAIModel"],
@@ -76,6 +79,7 @@ _EXPORTS = {
         "Refused",
         "RuntimeLost",
         "StorageError",
+        "ToolError",
         "TownsimError",
         "UsageError",
         "WorldError",

@@ -29,6 +29,10 @@ class CellFailed(TownsimError):
     """A cell that was run for a `Ref` failed. The world is unchanged and the runtime carries on."""
 
 
+class ToolError(TownsimError):
+    """A server's tool reported a failure, or the server gave no answer. The session carries on."""
+
+
 class RuntimeLost(TownsimError):
     """The runtime is closed or could not be started, and so are its sessions."""
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from townsim.kernel.describe import callable_text, commented, first_line, is_function
 from townsim.kernel.outlines import columns_of, is_a, layout_of, type_of
+from townsim.kernel.proxies import Tool
 from townsim.state.actions import Action
 from townsim.state.arguments import type_text
 from townsim.state.entity import declared_members
@@ -47,7 +48,8 @@ def answer(rights: Rights, text: str, full: bool, value: Any, attribute: str = "
         usage = text + action.typed_usage.removeprefix(action.name)
         return _with_doc(f"@action def {usage}", action.doc, full)
     if is_function(value):
-        return _with_doc(_definition(text, value), _doc(value), full)
+        # A tool has no source or manual besides this text.
+        return _with_doc(_definition(text, value), _doc(value), full or type(value) is Tool)
     cls = value if isinstance(value, type) else value.__class__
     if issubclass(cls, EntityBase):
         head = f"class {cls.__name__}" if value is cls else f"{text}: {cls.__name__}"

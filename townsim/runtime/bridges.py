@@ -6,7 +6,8 @@ import contextvars
 import inspect
 import sqlite3
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -29,6 +30,32 @@ class Bridge:
     """By method name. A bridged function has the one name ``""``."""
     threads: bool
     spec: p.Bridge
+
+
+class Toolbox(ABC):
+    """Is bridged as the functions that it lists, and not as its own methods."""
+
+    @abstractmethod
+    def functions(self) -> dict[str, Callable[..., Any]]: ...
+
+    @abstractmethod
+    def description(self) -> str: ...
+
+
+Tools = Sequence[Callable[..., Any] | Toolbox] | Mapping[str, Callable[..., Any] | Toolbox]
+
+
+def unboxed_tools(tools: Tools) -> Iterator[tuple[str, Any]]:
+    """Each function with its name. A toolbox's name in a dict goes before its functions' names."""
+    if callable(tools) or isinstance(tools, Toolbox):
+        raise UsageError("tools is a list of functions, even of one.")
+    named = ((getattr(tool, "__name__", ""), tool) for tool in tools)
+    for name, tool in tools.items() if isinstance(tools, Mapping) else named:
+        if isinstance(tool, Toolbox):
+            for own, function in tool.functions().items():
+                yield f"{name}_{own}" if name else own, function
+        else:
+            yield name, tool
 
 
 def _method(name: str, function: Callable[..., Any]) -> p.Method:
@@ -82,6 +109,17 @@ def _holds_sqlite(value: Any, depth: int = 3) -> bool:
     return any(_holds_sqlite(part, depth - 1) for part in parts)
 
 
+def _chosen(box: Toolbox, names: Iterable[str] | None) -> dict[str, Callable[..., Any]]:
+    listed = box.functions()
+    wanted = list(listed if names is None else [names] if isinstance(names, str) else names)
+    for name in wanted:
+        if name not in listed:
+            raise UsageError(f"{box!r} has no tool {name!r}. It has: {', '.join(listed)}.")
+    if not wanted:
+        raise UsageError(f"{box!r} has no tools to bridge.")
+    return {name: listed[name] for name in wanted}
+
+
 def bridge_to(
     name: str,
     obj: Any,
@@ -90,6 +128,9 @@ def bridge_to(
     methods: Iterable[str] | None,
     threads: bool | None,
 ) -> Bridge:
+    if isinstance(obj, Toolbox):
+        chosen, about = _chosen(obj, methods), description or obj.description()
+        return bridge_of(name, chosen, type(obj).__name__, about, session, threads)
     is_database = all(callable(inspect.getattr_static(obj, n, None)) for n in ("execute", "cursor"))
     if methods is None and callable(obj) and not is_database:
         functions, kind = {"": obj}, ""
