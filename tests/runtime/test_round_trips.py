@@ -260,3 +260,11 @@ def test_a_reopened_runtime_gives_back_the_functions_that_were_injected(backend,
         names = ["double", "triple", "negate"]
         assert [runtime.retrieve(name)(5) for name in names] == [10, 15, -5]
         assert [runtime.ref(name)(5) for name in names] == [10, 15, -5]
+
+
+def test_a_large_array_arrives_whole_aligned_and_writable(shared):
+    grid = np.arange(500_000.0)
+    shared.inject("grid", grid.copy())
+    assert shared.execute("grid += 1; grid.flags.aligned").output == "True\n"
+    back = shared.retrieve("grid", np.ndarray)
+    assert np.array_equal(back, grid + 1) and back.flags.aligned and back.flags.writeable

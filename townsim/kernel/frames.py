@@ -1,17 +1,29 @@
 """Length-prefixed messages on a pipe."""
 
+import contextlib
 import os
 import struct
 from typing import BinaryIO
 
 COUNTER = struct.Struct("<Q")
+LARGE = 1 << 20
+"""Bytes from which a message is worth not copying."""
 IN_KERNEL = "TOWNSIM_KERNEL"
 """Set in a kernel process's environment."""
 
 
-def write_frame(descriptor: int, data: bytes) -> None:
-    header = COUNTER.pack(len(data))
-    for part in (header + data,) if len(data) < 65_536 else (header, data):
+def widen(pipe: int) -> None:
+    """A large object then takes fewer turns. Wider pipes would soon use up the user's quota."""
+    import fcntl  # Windows has none, and gets as far as a clear error
+
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or over the quota
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 18)
+
+
+def write_frame(descriptor: int, *parts: bytes | memoryview) -> None:
+    size = sum(map(len, parts))
+    parts = (COUNTER.pack(size), *parts)
+    for part in (b"".join(parts),) if size < LARGE else parts:
         view = memoryview(part)
         while view:
             view = view[os.write(descriptor, view) :]

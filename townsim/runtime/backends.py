@@ -1,11 +1,13 @@
 """The places where a kernel can run: in this process, or in a child."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 import msgspec
 
 from townsim.kernel import protocol as p
+from townsim.kernel.frames import LARGE
 from townsim.kernel.kernel import Kernel
 from townsim.kernel.seeding import generators_kept
 from townsim.runtime.kernel_process import Death, KernelProcess, Progress
@@ -62,9 +64,13 @@ class InlineBackend:
             kernel.close()
 
 
-def batch_of(jobs: Sequence[Job]) -> tuple[bytes, list[float | None]]:
-    batch = p.encode([(job.number, msgspec.Raw(job.encoded)) for job in jobs])
-    return batch, [job.seconds for job in jobs]
+def batch_of(jobs: Sequence[Job]) -> tuple[list[bytes], list[float | None]]:
+    """The last message is a part of its own if it is large, so that it is not copied."""
+    messages = [job.encoded for job in jobs]
+    tail = [messages.pop()] if messages and len(messages[-1]) >= LARGE else []
+    pairs = zip_longest((job.number for job in jobs), messages, fillvalue=b"")
+    head = p.encode([(number, msgspec.Raw(message)) for number, message in pairs])
+    return [head, *tail], [job.seconds for job in jobs]
 
 
 def deliver(progress: Progress, sink: Sink) -> Lost | None:

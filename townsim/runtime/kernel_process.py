@@ -10,11 +10,12 @@ import sys
 import tempfile
 import time
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from townsim.errors import UsageError
-from townsim.kernel.frames import COUNTER, IN_KERNEL, write_frame
+from townsim.kernel.frames import COUNTER, IN_KERNEL, LARGE, widen, write_frame
 
 GRACE = 1.0
 """Seconds that a cell gets, after its limit, to stop by itself."""
@@ -32,7 +33,7 @@ class Death(NamedTuple):
 
 
 class Progress(NamedTuple):
-    outcomes: list[bytes]
+    outcomes: list[bytes | bytearray]
     death: Death | None = None
     busy: bool = False
     """Whether one entry has been running for all of this wait."""
@@ -72,6 +73,8 @@ class KernelProcess:
             )
         for descriptor in (inbox, outbox, lifeline):
             os.close(descriptor)
+        widen(self._to_kernel)
+        widen(self._from_kernel)
         self._owner = os.getpid()
         self._poller = select.poll()
         self._poller.register(self._from_kernel, select.POLLIN)
@@ -80,17 +83,17 @@ class KernelProcess:
         self._answered = 0
         self._running_since: float | None = None
         self._closed = False
-        self.send(config, [])
+        self.send([config], [])
 
-    def send(self, batch: bytes, limits: list[float | None]) -> None:
-        """Hand over a batch, with the seconds that each of its messages may take."""
+    def send(self, batch: Sequence[bytes | memoryview], limits: list[float | None]) -> None:
+        """Hand over a batch, in parts, with the seconds that each of its messages may take."""
         self._limits.extend(limits)
         with contextlib.suppress(BrokenPipeError):  # `collect` will say how it died
-            write_frame(self._to_kernel, batch)
+            write_frame(self._to_kernel, *batch)
 
     def collect(self, seconds: float) -> Progress:
         """The outcomes that arrive until the batch is done, the kernel dies or the time is up."""
-        outcomes: list[bytes] = []
+        outcomes: list[bytes | bytearray] = []
         was_running = self._running_since
         until = time.monotonic() + seconds
         while self._limits:
@@ -108,19 +111,21 @@ class KernelProcess:
                 break
         return Progress(outcomes, busy=was_running is not None and not outcomes)
 
-    def _take_frames(self, outcomes: list[bytes]) -> None:
-        buffer, at = self._buffer, 0
-        with memoryview(buffer) as view:
-            while len(buffer) - at >= COUNTER.size:
-                end = at + COUNTER.size + COUNTER.unpack_from(buffer, at)[0]
-                if end > len(buffer):
-                    break
-                outcomes.append(bytes(view[at + COUNTER.size : end]))
-                at = end
-                self._limits.popleft()
-                self._answered += 1
-                self._running_since = None
-        del buffer[:at]
+    def _take_frames(self, outcomes: list[bytes | bytearray]) -> None:
+        while self._limits and len(buffer := self._buffer) >= COUNTER.size:
+            end = COUNTER.size + COUNTER.unpack_from(buffer)[0]
+            if end > len(buffer):
+                break
+            if end < LARGE:
+                outcomes.append(bytes(buffer[COUNTER.size : end]))
+                del buffer[:end]
+            else:  # cutting a bytearray's ends off copies nothing
+                self._buffer = buffer[end:]
+                del buffer[end:], buffer[: COUNTER.size]
+                outcomes.append(buffer)
+            self._limits.popleft()
+            self._answered += 1
+            self._running_since = None
 
     def _began(self) -> bool:
         return bool(COUNTER.unpack_from(self._started)[0] > self._answered)

@@ -3,17 +3,24 @@
 import contextlib
 from collections.abc import Sequence
 from functools import cache
+from pickle import PickleBuffer
 from types import ModuleType
 from typing import Any
 
 from townsim.errors import RuntimeLost
 from townsim.kernel import protocol as p
+from townsim.kernel.frames import LARGE
 from townsim.runtime import ray_start
 from townsim.runtime.backends import Job, Lost, Sink, batch_of, deliver
 from townsim.runtime.kernel_process import KernelProcess, Progress
 
 _REPORT_EVERY = 0.1
 _PLACEMENT_SECONDS = 120
+
+
+def _out_of_band(parts: Sequence[bytes | bytearray]) -> list[Any]:
+    """Ray hands a buffer over as a view of its object store, where it would copy bytes twice."""
+    return [part if len(part) < LARGE else PickleBuffer(part) for part in parts]
 
 
 class RuntimeActor:
@@ -26,12 +33,13 @@ class RuntimeActor:
         self.stop()
         self._kernel = KernelProcess(config)
 
-    def run(self, batch: bytes | None, limits: list[float | None]) -> Progress:
+    def run(self, batch: list[Any] | None, limits: list[float | None]) -> Progress:
         """Answers early in a long batch, so that the host knows what was running if we die."""
         assert self._kernel is not None
         if batch is not None:
-            self._kernel.send(batch, limits)
-        return self._kernel.collect(_REPORT_EVERY)
+            self._kernel.send([memoryview(part) for part in batch], limits)
+        progress = self._kernel.collect(_REPORT_EVERY)
+        return progress._replace(outcomes=_out_of_band(progress.outcomes))
 
     def stop(self) -> None:
         if self._kernel is not None:
@@ -72,8 +80,8 @@ class RayBackend:
         raise RuntimeLost(f"Ray could not start the runtime's actor: {said[-1]}")
 
     def run(self, jobs: Sequence[Job], sink: Sink) -> Lost | None:
-        batch: bytes | None
-        batch, limits = batch_of(jobs)
+        parts, limits = batch_of(jobs)
+        batch: list[Any] | None = _out_of_band(parts)
         waiting, busy = len(jobs), False
         while waiting:
             try:
