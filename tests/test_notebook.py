@@ -1,0 +1,28 @@
+"""The demo notebook runs in a real Jupyter kernel, which talks over Unix sockets."""
+
+from pathlib import Path
+
+import nbformat
+from jupyter_client import AsyncKernelManager
+from jupyter_client.kernelspec import KernelSpecManager
+from nbclient import NotebookClient
+
+NOTEBOOK = Path(__file__).parents[1] / "demos" / "notebook.ipynb"
+
+
+def test_the_notebook_runs_twice_in_one_kernel(tmp_path, monkeypatch):
+    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    once = [cell.source for cell in nbformat.read(NOTEBOOK, 4).cells if cell.cell_type == "code"]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(x) for x in once * 2])
+    # With no folders to search, the kernel is this interpreter's own.
+    specs = KernelSpecManager(kernel_dirs=[])
+    manager = AsyncKernelManager(transport="ipc", ip="kernel", kernel_spec_manager=specs)
+    NotebookClient(notebook, km=manager, timeout=300).execute(cleanup_kc=True)
+
+    outputs = [output for cell in notebook.cells for output in cell.outputs]
+    assert [output.text for output in outputs if output.output_type == "stream"] == []
+    shown = [output.data["text/plain"] for output in outputs]
+    assert shown[:4] == ["Lab(scores=[])", "(True, True)", "[0, 1, 2]", "Lab(scores=[1.0])"]
+    assert shown[4].startswith("Index(['sepal length (cm)', ")
+    assert shown[5:] == shown[:5]
