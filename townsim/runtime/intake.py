@@ -76,6 +76,8 @@ class Intake:
         if name not in self._named:
             self._named[name] = found = self._find(name)
             self._foreign[id(found)] = found
+            if not (isinstance(found, type) and issubclass(found, EntityBase | Enum)):
+                self.watch.start()
         return self._named[name]
 
     def _find(self, name: str) -> Any:
@@ -89,8 +91,6 @@ class Intake:
                 f"it needs {module:.100}.{path:.100}, which the host did not send and does not "
                 "know as a data type"
             )
-        if not (isinstance(found, type) and issubclass(found, EntityBase | Enum)):
-            self.watch.start()
         return found
 
     def permit(self, maker: Any) -> Any:
@@ -203,6 +203,7 @@ class Intake:
         except _NotPlain:
             pass
         hooks["named"] = self.name
+        self.watch.start()
 
         def hook(what: str, /, *args: Any) -> Any:
             if what not in hooks:

@@ -116,6 +116,9 @@ def connect(address: str | None = None) -> ModuleType:
 
 
 def _ray() -> ModuleType:
+    # Or importing Ray in a notebook would advise installing widgets that townsim never shows.
+    if "ray" not in sys.modules:
+        logging.getLogger("ray.widgets.util").setLevel(logging.WARNING)
     import ray
 
     return ray

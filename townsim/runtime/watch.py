@@ -1,4 +1,4 @@
-"""Refuses files, sockets, processes and new code while the user's classes rebuild their objects.
+"""Refuses files, sockets, processes and new code while objects from a kernel are rebuilt.
 
 A `__setstate__` that reopens `self.path` is harmless until a kernel chooses the path.
 """
@@ -50,7 +50,7 @@ class Watch:
 
 @cache
 def _install() -> None:
-    """A hook cannot be removed, so a program that never needs this one never gets it."""
+    """A hook cannot be removed, so a program that gets only plain data is spared this one."""
     sys.addaudithook(_hear)
 
 
