@@ -102,6 +102,8 @@ def connect(address: str | None = None) -> ModuleType:
     only, has no `runtime_env` support, and ends with this process or on `ray.shutdown()`.
     """
     global _attempt
+    # Or importing Ray in a notebook would advise installing widgets that townsim never shows.
+    logging.getLogger("ray.widgets.util").setLevel(logging.WARNING)
     with _lock:
         if _attempt is not None:
             wait([_attempt])  # its caller may have been interrupted
@@ -116,9 +118,6 @@ def connect(address: str | None = None) -> ModuleType:
 
 
 def _ray() -> ModuleType:
-    # Or importing Ray in a notebook would advise installing widgets that townsim never shows.
-    if "ray" not in sys.modules:
-        logging.getLogger("ray.widgets.util").setLevel(logging.WARNING)
     import ray
 
     return ray
