@@ -88,6 +88,7 @@ class Meter:
             yield
             return
         longest = getattr(model, "settings", {}).get("max_tokens") or _UNBOUNDED_REPLY
+        longest = getattr(model, "longest_reply", longest)
         while True:
             spent = self.spent
             scale = spent.prompt_tokens / self._guessed_prompts if self._guessed_prompts else 1

@@ -48,6 +48,14 @@ class RecordedModel:
         self.scripted: bool = spec.get("scripted", False)
         self._model: OpenAIModel | None = None
 
+    def connect(self) -> OpenAIModel:
+        return self._at(self.spec["base_url"])
+
+    def _at(self, base_url: str | None) -> OpenAIModel:
+        extra = dict(self.settings)
+        known = {name: extra.pop(name) for name in _ARGUMENTS if name in extra}
+        return OpenAIModel(self.name, base_url=base_url, extra_body=extra, **known)
+
     async def complete(self, request: Request) -> Reply:
         if "base_url" not in self.spec:
             raise ModelUnavailable(
@@ -55,12 +63,8 @@ class RecordedModel:
                 "Give a model to carry on."
             )
         if self._model is None:
-            extra = dict(self.settings)
-            known = {name: extra.pop(name) for name in _ARGUMENTS if name in extra}
             try:
-                self._model = OpenAIModel(
-                    self.name, base_url=self.spec["base_url"], extra_body=extra, **known
-                )
+                self._model = self.connect()
             except UsageError as error:
                 raise ModelUnavailable(str(error)) from None
         return await self._model.complete(request)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from townsim.agents.ledger import check_model
 from townsim.agents.model import Model
-from townsim.agents.recording import RecordedModel, spec_of
+from townsim.agents.recording import ModelSpec, RecordedModel, spec_of
 from townsim.errors import UsageError
 from townsim.kernel.protocol import Player
 from townsim.state.schema import known_classes
@@ -18,10 +18,12 @@ ModelChoice = Model | Mapping[Any, Model | None] | Callable[[Any], Model | None]
 class Casting:
     """A mapping's keys are names, classes or names of classes. The most specific one wins."""
 
-    def __init__(self, choice: ModelChoice) -> None:
+    def __init__(self, choice: "ModelChoice | Casting") -> None:
         self._function: Callable[[Any], Model | None] | None = None
         self.models: dict[str, Model | None] = {}
-        if isinstance(choice, Mapping):
+        if isinstance(choice, Casting):
+            self._function, self.models = choice._function, choice.models
+        elif isinstance(choice, Mapping):
             self.models = {_key(key): model for key, model in choice.items()}
         elif callable(choice) and not hasattr(choice, "complete"):
             self._function = choice
@@ -32,14 +34,12 @@ class Casting:
                 check_model(model)
 
     @classmethod
-    def recorded(cls, settings: Mapping[str, Any]) -> Self:
-        built: dict[str, Model] = {}
-        casting = cls(
-            {
-                key: spec and built.setdefault(repr(spec), RecordedModel(spec))
-                for key, spec in settings["models"].items()
-            }
-        )
+    def recorded(
+        cls, settings: Mapping[str, Any], build: Callable[[ModelSpec], Model] = RecordedModel
+    ) -> Self:
+        specs = {repr(spec): spec for spec in settings["models"].values() if spec}
+        built = {text: build(spec) for text, spec in specs.items()}
+        casting = cls({key: built.get(repr(spec)) for key, spec in settings["models"].items()})
         casting._function = _lost_function if settings["models_by_function"] else None
         return casting
 

@@ -43,13 +43,20 @@ log = logging.getLogger("townsim.simulation")
 CHECKPOINT_EVERY = 25
 """Ticks. A run that computes a lot also makes checkpoints in between."""
 
+Ready = Callable[["Simulation"], object]
+
+
+def _nothing(simulation: "Simulation") -> None:
+    pass
+
 
 class Simulation:
     """Runs a world tick by tick, and records all of it in one file.
 
     `model` is one model for everyone, a mapping from character name or class, or a function of the
     character. A character with no model is rule-based: it sends the code of its `routine()`.
-    The file is `out`, or a new one under `runs/`.
+    The file is `out`, or a new one under `runs/`. It appears once the world is set up and
+    `on_ready` has returned.
     """
 
     def __init__(
@@ -70,6 +77,7 @@ class Simulation:
         backend: BackendName = "ray",
         address: str | None = None,
         limits: Limits | None = None,
+        on_ready: Ready = _nothing,
     ) -> None:
         check_world(world)
         manner = Manner(interface=interface, context=context, memory=memory or Memory())
@@ -89,6 +97,7 @@ class Simulation:
             self._attach(casting, budget, memory, backend, address)
             self._set_up(world, agents, fields)
             self._arrive()
+            on_ready(self)
             file.publish()
 
     @classmethod
@@ -102,6 +111,7 @@ class Simulation:
         world: Revision = None,
         backend: BackendName = "ray",
         address: str | None = None,
+        on_ready: Ready = _nothing,
     ) -> Self:
         """Reopen a run where it stopped. This runs the code in the file.
 
@@ -112,6 +122,7 @@ class Simulation:
         with sim._opening(RunFile.reopen(path, "simulation")):
             sim._attach(casting, budget, memory, backend, address, world)
             sim._arrive()
+            on_ready(sim)
         return sim
 
     @classmethod
@@ -129,6 +140,7 @@ class Simulation:
         world: Revision = None,
         backend: BackendName = "ray",
         address: str | None = None,
+        on_ready: Ready = _nothing,
     ) -> Self:
         """Branch a run from the end of a tick, and run the code in `do` there as the orchestrator.
 
@@ -145,6 +157,7 @@ class Simulation:
             for code in cells:
                 if (error := sim.runtime.execute(code).error) is not None:
                     raise intervention_failed("the fork's change", error)
+            on_ready(sim)
             sim._file.publish()
         return sim
 
@@ -286,9 +299,7 @@ class Simulation:
         if ticks is None and not self.planned_ticks:
             raise UsageError("this run has no planned end. Say how many ticks to run.")
         if ticks is not None:
-            check_count("ticks", ticks, 0)
-            self._settings["planned_ticks"] = self.tick + ticks
-            self._file.set(planned_ticks=self.planned_ticks)
+            self._plan(ticks)
         self._inherit()
         while self.tick < self.planned_ticks and not self._standing.measures.done:
             report = self._play()
@@ -298,6 +309,14 @@ class Simulation:
             if on_tick is not None:
                 on_tick(report)
         return self.summary
+
+    def _plan(self, ticks: int) -> None:
+        check_count("ticks", ticks, 0)
+        if self.tick + ticks >= 2**63:
+            raise UsageError(f"{ticks} ticks are more than a run file can count.")
+        self._settings["planned_ticks"] = self.tick + ticks
+        self._file.set(planned_ticks=self.planned_ticks)
+        self._file.commit()
 
     def prompt(self, name: str) -> Request:
         """What a character's model would be asked if the next tick began now. Nothing is called."""

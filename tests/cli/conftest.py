@@ -68,7 +68,9 @@ class Cli:
         path.write_text(VILLAGE + textwrap.dedent(more), encoding="utf-8")
         return path
 
-    def start(self, *args, stdout=subprocess.PIPE, stderr=subprocess.PIPE):
+    def start(
+        self, *args, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ):
         """`run` uses the inline backend unless the test names one."""
         args = list(map(str, args))
         if args[:1] == ["run"] and "--backend" not in args:
@@ -78,7 +80,7 @@ class Cli:
                 COMMAND + args,
                 cwd=self.folder,
                 env=self.env,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
                 encoding="utf-8",
@@ -95,7 +97,10 @@ class Cli:
         return subprocess.CompletedProcess(args, status, out, err)
 
     def json(self, *args, **options):
-        return json.loads(self("run", *args, "--json", **options).stdout)
+        return self.json_of("run", *args, **options)
+
+    def json_of(self, *args, **options):
+        return json.loads(self(*args, "--json", **options).stdout)
 
     def mistake(self, *args):
         [line] = self(*args, status=2).stderr.splitlines()
@@ -109,7 +114,7 @@ class Terminal:
     def __init__(self, cli, args, size):
         self._ours, theirs = pty.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
-        self.process = cli.start(*args, stdout=theirs, stderr=theirs)
+        self.process = cli.start(*args, stdin=theirs, stdout=theirs, stderr=theirs)
         os.close(theirs)
         self.data = b""
 
@@ -122,6 +127,11 @@ class Terminal:
                     self.data += os.read(self._ours, 1 << 16)
                 except OSError:
                     return
+
+    def answer(self, question, text):
+        self.read(lambda: question.encode() in self.data)
+        os.write(self._ours, text.encode())
+        return self
 
     def finish(self, status=0):
         self.read()

@@ -15,7 +15,8 @@ def test_a_storm_sends_people_to_shelter_alike_on_every_backend(cli):
     storm = cli.json(*TOWN, "--seed", 1, *STORM)
     assert storm["metrics"]["sheltered"] > cli.json(*TOWN, "--seed", 1)["metrics"]["sheltered"]
     for backend in ("process", "ray"):
-        assert cli.json(*TOWN, "--seed", 1, *STORM, "--backend", backend) == storm
+        again = cli.json(*TOWN, "--seed", 1, *STORM, "--backend", backend)
+        assert again | {"run_file": ""} == storm | {"run_file": ""}
     assert cli.json(*TOWN, "--seed", 2, *STORM)["state_hash"] != storm["state_hash"]
 
 
@@ -24,6 +25,7 @@ def test_the_example_world_runs_from_another_folder(cli):
     result = cli.json("far/away/village.py", "--agents", 4, "--ticks", 2, "--backend", "process")
     assert len(result.pop("state_hash")) >= 16
     assert list(result.pop("metrics")) == ["richest"]
+    assert [result.pop("run_file")] == list(map(str, (cli.folder / "runs").iterdir()))
     assert result == {
         "status": "finished",
         "ticks": 2,
@@ -34,6 +36,7 @@ def test_the_example_world_runs_from_another_folder(cli):
         "rule_based": 4,
         "model_calls": 0,
         "tokens": 0,
+        "reused_replies": 0,
     }
 
 

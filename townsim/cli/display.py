@@ -9,6 +9,7 @@ from townsim.cli.cells import code_of, effect_of, highlights, is_intervention
 from townsim.cli.outcome import Outcome
 from townsim.cli.plan import Plan
 from townsim.cli.roster import Roster
+from townsim.cli.spending import agrees
 from townsim.cli.story import news_of
 from townsim.cli.text import count, fit, metrics_line, one_line, printable
 from townsim.orchestrator.reports import TickReport
@@ -32,6 +33,12 @@ class Display(Protocol):
     def open(self, plan: Plan) -> None:
         """The simulation is about to be started, which can take seconds."""
 
+    def expect(self, forecast: str) -> None:
+        """Say what the run will cost. This comes before `begin`."""
+
+    def confirm(self, forecast: str) -> bool:
+        """The same, and ask whether to go on."""
+
     def begin(self, opening: Opening) -> None: ...
 
     def tick(self, report: TickReport) -> None: ...
@@ -54,6 +61,12 @@ class _Printer:
     def open(self, plan: Plan) -> None:
         self._title = plan.title
 
+    def expect(self, forecast: str) -> None:
+        self._print([forecast])
+
+    def confirm(self, forecast: str) -> bool:
+        return agrees(forecast)
+
     def warn(self, message: str) -> None:
         process.complain(f"warning: {message}")
 
@@ -69,6 +82,9 @@ class _Printer:
 
 class JsonDisplay(_Printer):
     """What the world prints, and why agents sent nothing, go to standard error."""
+
+    def expect(self, forecast: str) -> None:
+        process.complain(forecast)
 
     def begin(self, opening: Opening) -> None:
         pass
@@ -88,7 +104,8 @@ class PlainDisplay(_Printer):
     def begin(self, opening: Opening) -> None:
         self._last_tick = opening.last_tick
         agents = count(opening.report.agents, "agent")
-        self._print([one_line(f"{self._title}, {agents}. {opening.roster.text}")])
+        since = f", after tick {opening.report.tick}" if opening.report.tick else ""
+        self._print([one_line(f"{self._title}, {agents}{since}. {opening.roster.text}")])
 
     def tick(self, report: TickReport) -> None:
         scene, failed = report.scene, sum(not cell.ok for cell in report.cells)

@@ -1,9 +1,11 @@
 """Drives a simulation to its end in front of a display, and says how it ended."""
 
 import logging
+import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import msgspec
 
@@ -13,14 +15,20 @@ from townsim.cli.models import Models
 from townsim.cli.outcome import Outcome
 from townsim.cli.plan import Plan
 from townsim.cli.roster import Roster, roster_of
+from townsim.cli.stored import world_file
 from townsim.cli.story import Story
-from townsim.errors import ModelUnavailable, TownsimError, UsageError
+from townsim.cli.text import short_path
+from townsim.errors import BudgetSpent, ModelUnavailable, TownsimError, UsageError, WorldError
 from townsim.orchestrator.reports import TickReport
 from townsim.orchestrator.simulation import Simulation
 from townsim.state.scene import Scene
 
 _PATIENCE = 10
 """Calls that a model may refuse, without one reply, before the run is given up."""
+
+
+class _Declined(Exception):
+    pass
 
 
 def drive(prepare: Callable[[], Plan], *, pace: float, as_json: bool) -> int:
@@ -30,6 +38,7 @@ def drive(prepare: Callable[[], Plan], *, pace: float, as_json: bool) -> int:
     """
     display = _display(pace, as_json)
     outcome = Outcome(story=Story(), models=Models())
+    mistake = None
 
     def warn(message: str) -> None:
         outcome.story.warn(message)
@@ -40,18 +49,35 @@ def drive(prepare: Callable[[], Plan], *, pace: float, as_json: bool) -> int:
         try:
             plan = prepare()
             outcome.models, outcome.try_with_model = plan.models, plan.try_with_model
+            outcome.budget = plan.spending.budget
             stack.callback(display.close)
             display.open(plan)
-            _play(plan, stack.enter_context(plan.start()), display, outcome)
+            simulation = stack.enter_context(plan.start(partial(_ready, plan, display)))
+            _play(plan, simulation, display, outcome)
         except KeyboardInterrupt:
             outcome.reason = "interrupted."
+        except _Declined:
+            outcome.reason = "declined, so no call was made."
+        except UsageError as error:
+            if not outcome.carry_on:
+                raise
+            mistake = str(error)
         finally:
             process.ignore_interrupts()
+    if mistake is not None:
+        _complain(mistake, outcome)
+        return process.MISTAKE
     display.end(outcome)
     if outcome.reason is None:
         return 0
-    process.complain(f"stopped: {outcome.reason}")
+    _complain(f"stopped: {outcome.reason}", outcome)
     return process.STOPPED
+
+
+def _complain(message: str, outcome: Outcome) -> None:
+    if outcome.carry_on:
+        message = f"{message.removesuffix('.')}. To carry on:"
+    process.complain(message, outcome.carry_on)
 
 
 def _display(pace: float, as_json: bool) -> Display:
@@ -66,6 +92,33 @@ def _display(pace: float, as_json: bool) -> Display:
     return PlainDisplay(sys.stdout)
 
 
+def _ready(plan: Plan, display: Display, simulation: Simulation) -> None:
+    """The plan is in a new file from the start, so that any file that exists can be resumed."""
+    ticks = simulation.planned_ticks - simulation.tick if plan.ticks is None else plan.ticks
+    ticks = 0 if simulation.summary.done else max(ticks, 0)
+    if (expected := simulation.estimate(ticks)).calls:
+        forecast = plan.spending.forecast(expected)
+        if simulation._file.query(
+            "SELECT 1 FROM spare_replies WHERE tick > ? LIMIT 1", simulation.tick
+        ):
+            forecast += " Requests that are the same as in the parent run cost nothing."
+        if not plan.spending.must_ask(expected):
+            display.expect(forecast)
+        elif not display.confirm(forecast):
+            _keep_old_models(simulation)
+            raise _Declined
+    for tick, code in plan.interventions:
+        simulation.at(tick, code)
+    if plan.ticks is not None:
+        simulation._plan(plan.ticks)
+
+
+def _keep_old_models(simulation: Simulation) -> None:
+    """A mistyped --model or --base-url must not replace what the run had."""
+    names = ("models", "models_by_function")
+    simulation._file.set(**{k: v for k, v in simulation._settings.items() if k in names})
+
+
 def _play(plan: Plan, simulation: Simulation, display: Display, outcome: Outcome) -> None:
     def on_tick(report: TickReport) -> None:
         plan.models.check_answered(_PATIENCE)
@@ -73,11 +126,12 @@ def _play(plan: Plan, simulation: Simulation, display: Display, outcome: Outcome
         display.tick(report)
 
     try:
-        for tick, code in plan.interventions:
-            simulation.at(tick, code)
+        outcome.run_file = simulation.path
+        outcome.carry_on = _carry_on(plan, simulation)
         outcome.roster = roster_of(simulation)
         display.begin(_opening(plan, simulation, outcome.roster))
         summary = simulation.run(plan.ticks, on_tick=on_tick)
+        outcome.carry_on = ""
         plan.models.check_answered()
         outcome.roster = roster_of(simulation)  # not after a stop, when the kernel may be gone
         for tick, _ in plan.interventions:
@@ -87,12 +141,31 @@ def _play(plan: Plan, simulation: Simulation, display: Display, outcome: Outcome
     except UsageError:
         raise
     except TownsimError as error:
+        outcome.carry_on = _carry_on(plan, simulation, error)
         if isinstance(error, ModelUnavailable):
             plan.models.check_answered(_PATIENCE)
         outcome.reason = " ".join(str(error).split())
     finally:
         process.ignore_interrupts()
         outcome.summary = simulation.summary
+        if plan.resumes and plan.models.unproven:
+            _keep_old_models(simulation)
+        else:  # a model may have been found to reason
+            simulation._file.set(**simulation._troupe.casting.record())
+
+
+def _carry_on(plan: Plan, simulation: Simulation, error: TownsimError | None = None) -> str:
+    """A budget is for one command, so this has it again, unless it was too small for any call."""
+    words = ["townsim resume", shlex.quote(short_path(simulation.path)), *plan.place]
+    if plan.resumes and plan.models.unproven:
+        words += plan.models.flags.words()
+    if plan.models.calls or not isinstance(error, BudgetSpent):
+        words += plan.spending.flags()
+    if isinstance(error, WorldError):
+        with suppress(TownsimError):
+            if (path := world_file(simulation.path)[0]) is not None:
+                words.append(f"--world {shlex.quote(short_path(path))}")
+    return " ".join(words)
 
 
 def _opening(plan: Plan, simulation: Simulation, roster: Roster) -> Opening:
@@ -104,7 +177,7 @@ def _opening(plan: Plan, simulation: Simulation, roster: Roster) -> Opening:
         agents=now.agents,
         scene=_scene(simulation),
     )
-    return Opening(report=report, last_tick=now.ticks + plan.ticks, roster=roster)
+    return Opening(report=report, last_tick=max(simulation.planned_ticks, now.ticks), roster=roster)
 
 
 def _scene(simulation: Simulation) -> Scene | None:

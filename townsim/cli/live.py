@@ -14,6 +14,7 @@ from townsim.cli.board import Board, spinner
 from townsim.cli.display import Opening
 from townsim.cli.outcome import Outcome
 from townsim.cli.plan import Plan
+from townsim.cli.spending import agrees
 from townsim.cli.text import fit, one_line
 from townsim.orchestrator.reports import TickReport
 
@@ -32,6 +33,7 @@ class LiveDisplay:
         self._live: Live | None = None
         self._board: Board | None = None
         self._early_warnings: list[str] = []
+        self._forecast = ""
         self._shown_at = self._due_at = time.monotonic()
 
     @property
@@ -52,12 +54,24 @@ class LiveDisplay:
         self._console.file.write(_WRAP_OFF)
         self._live.start(refresh=True)
 
+    def expect(self, forecast: str) -> None:
+        self._forecast = forecast
+
+    def confirm(self, forecast: str) -> bool:
+        self.close()
+        self._live = None
+        if agreed := agrees(forecast):
+            self.open(self._plan)
+        return agreed
+
     def begin(self, opening: Opening) -> None:
         with self._lock:
             self._board = Board(self._plan, opening)
             self._shown_at = time.monotonic()
             for message in self._early_warnings:
                 self.warn(message)
+            if self._forecast:
+                self._board.note(self._forecast, "bold")
 
     def tick(self, report: TickReport) -> None:
         """The next tick is worked out while this one is watched, so the wait comes first."""
@@ -93,7 +107,10 @@ class LiveDisplay:
                 self._console.print(Text.assemble("\n", (title, "bold cyan")))
             for text, style in lines:
                 line = Text(fit(text, _LONGEST_MESSAGE), style)
-                if text == outcome.try_with_model:  # unbroken, so that it can be copied
+                if text in (
+                    outcome.try_with_model,
+                    outcome.file_line,
+                ):  # unbroken, so that it can be copied
                     self._console.print(Text.assemble("  ", line), soft_wrap=True)
                 else:
                     self._console.print(Padding(line, (0, 0, 0, 2), expand=False))

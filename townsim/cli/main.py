@@ -1,5 +1,7 @@
 """The commands and their flags. What does the work is imported on use, so `--help` is quick."""
 
+import contextlib
+import errno
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -66,6 +68,14 @@ def run(
     show_prompt: Annotated[
         str | None, typer.Option(metavar="NAME", help="Print a character's prompt; call nothing.")
     ] = None,
+    out: o.Out = None,
+    overwrite: o.Overwrite = False,
+    max_calls: o.MaxCalls = None,
+    max_tokens: o.MaxTokens = None,
+    max_cost: o.MaxCost = None,
+    input_price: o.InputPrice = None,
+    output_price: o.OutputPrice = None,
+    yes: o.Yes = False,
     backend: o.Backend = "ray",
     address: o.Address = None,
     time_limit: Annotated[
@@ -83,6 +93,7 @@ def run(
     from townsim.cli.models import ModelFlags
     from townsim.cli.prompt import print_prompt
     from townsim.cli.run import RunFlags
+    from townsim.cli.spending import Spending
 
     flags = RunFlags(
         world=world,
@@ -95,6 +106,11 @@ def run(
         models=ModelFlags(model or [], base_url, temperature, reply_tokens),
         interface=interface,
         max_steps=max_steps,
+        out=out,
+        overwrite=overwrite,
+        spending=Spending.of(
+            max_calls, max_tokens, max_cost, input_price, output_price, agreed=yes
+        ),
         backend=backend,
         address=address,
         time_limit=time_limit,
@@ -102,6 +118,129 @@ def run(
     if show_prompt is not None:
         return print_prompt(flags, show_prompt, as_json=as_json)
     return drive(flags.plan, pace=pace, as_json=as_json)
+
+
+@app.command()
+def resume(
+    file: o.RunFile,
+    ticks: o.MoreTicks = None,
+    world: o.NewCode = None,
+    model: o.OtherModels = None,
+    base_url: o.OtherUrl = None,
+    temperature: o.OtherTemperature = None,
+    reply_tokens: o.OtherReplyTokens = None,
+    max_calls: o.MaxCalls = None,
+    max_tokens: o.MaxTokens = None,
+    max_cost: o.MaxCost = None,
+    input_price: o.InputPrice = None,
+    output_price: o.OutputPrice = None,
+    yes: o.Yes = False,
+    backend: o.SameBackend = None,
+    address: o.Address = None,
+    pace: o.Pace = o.PACE,
+    as_json: o.Json = False,
+) -> int:
+    """Carry a run on from where it stopped. This runs the code in the file."""
+    from townsim.cli.driver import drive
+    from townsim.cli.models import ModelFlags
+    from townsim.cli.spending import Spending
+    from townsim.cli.stored import StoredFlags
+
+    flags = StoredFlags(
+        file=file,
+        ticks=ticks,
+        world=world,
+        models=ModelFlags(model or [], base_url, temperature, reply_tokens),
+        spending=Spending.of(
+            max_calls, max_tokens, max_cost, input_price, output_price, agreed=yes
+        ),
+        backend=backend,
+        address=address,
+    )
+    return drive(flags.resume, pace=pace, as_json=as_json)
+
+
+@app.command()
+def replay(
+    file: o.RunFile,
+    world: o.NewCode = None,
+    stored: Annotated[
+        bool, typer.Option("--stored", help="Use the stored code, even if its files were edited.")
+    ] = False,
+    backend: o.SameBackend = None,
+    address: o.Address = None,
+    as_json: o.Json = False,
+) -> int:
+    """Run it all again with no model, and check every hash. This runs the code in the file."""
+    from townsim.cli.replay import replay
+
+    return replay(
+        file, world=world, stored=stored, backend=backend, address=address, as_json=as_json
+    )
+
+
+@app.command()
+def fork(
+    file: o.RunFile,
+    tick: Annotated[int, typer.Option(metavar="N", help="Branch from the end of this tick.")],
+    do: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CODE", help="Run code there as the orchestrator. Repeatable."),
+    ] = None,
+    out: o.Out = None,
+    overwrite: o.Overwrite = False,
+    ticks: o.MoreTicks = None,
+    world: o.NewCode = None,
+    model: o.OtherModels = None,
+    base_url: o.OtherUrl = None,
+    temperature: o.OtherTemperature = None,
+    reply_tokens: o.OtherReplyTokens = None,
+    max_calls: o.MaxCalls = None,
+    max_tokens: o.MaxTokens = None,
+    max_cost: o.MaxCost = None,
+    input_price: o.InputPrice = None,
+    output_price: o.OutputPrice = None,
+    yes: o.Yes = False,
+    backend: o.SameBackend = None,
+    address: o.Address = None,
+    pace: o.Pace = o.PACE,
+    as_json: o.Json = False,
+) -> int:
+    """Branch a run into a new file, and run the branch. This runs the code in the file."""
+    from townsim.cli.driver import drive
+    from townsim.cli.models import ModelFlags
+    from townsim.cli.spending import Spending
+    from townsim.cli.stored import StoredFlags
+
+    flags = StoredFlags(
+        file=file,
+        ticks=ticks,
+        world=world,
+        models=ModelFlags(model or [], base_url, temperature, reply_tokens),
+        spending=Spending.of(
+            max_calls, max_tokens, max_cost, input_price, output_price, agreed=yes
+        ),
+        backend=backend,
+        address=address,
+    )
+    return drive(lambda: flags.fork(tick, do or [], out, overwrite), pace=pace, as_json=as_json)
+
+
+@app.command()
+def why(
+    file: o.RunFile,
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A field, such as town.weather.")],
+    tick: Annotated[
+        int | None, typer.Option(metavar="N", help="As of the end of this tick. [default: now]")
+    ] = None,
+    depth: Annotated[int, typer.Option(metavar="N", help="How many steps back, up to 6.")] = 2,
+    as_json: o.Json = False,
+) -> int:
+    """Show who wrote a field, with what code, and whose writes they had read."""
+    from townsim.cli.why import print_why
+
+    print_why(file, path, tick, depth, as_json=as_json)
+    return 0
 
 
 @app.command()
@@ -119,6 +258,13 @@ def main() -> None:
         status = _dispatch()
         sys.stdout.flush()
     except BrokenPipeError:
+        process.discard_output()
+        status = process.STOPPED
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        with contextlib.suppress(OSError):
+            process.complain(f"stopped: {error.filename or 'the output'}: {error.strerror}.")
         process.discard_output()
         status = process.STOPPED
     sys.exit(status)

@@ -1,5 +1,7 @@
 """The flags of every command that drives a simulation."""
 
+import math
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -26,6 +28,16 @@ def _not_negative(seconds: float) -> float:
     if not 0 <= seconds <= _MOST_SECONDS:
         raise typer.BadParameter(f"give from 0 to {_MOST_SECONDS:,} seconds.")
     return seconds
+
+
+def _amount(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
+        raise typer.BadParameter("give a number from 0 up.")
+    return value
+
+
+def _money(about: str) -> Any:
+    return typer.Option(metavar="AMOUNT", callback=_amount, help=about)
 
 
 Interface = Literal["auto", "code", "stateless", "tools", "choice"]
@@ -64,6 +76,10 @@ ReplyTokens = Annotated[
 Backend = Annotated[
     Literal["ray", "process", "inline"], typer.Option(help="Where the world lives.")
 ]
+SameBackend = Annotated[
+    Literal["ray", "process", "inline"] | None,
+    typer.Option(help="Where the world lives. [default: where the run began]"),
+]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Use this Ray cluster, not a private one.")
 ]
@@ -72,6 +88,50 @@ Pace = Annotated[
     typer.Option(metavar="SECONDS", callback=_not_negative, help="Time per tick in the live view."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+RunFile = Annotated[Path, typer.Argument(metavar="FILE", help="A run file.", readable=False)]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The run file to write. [default: a new one in runs/]"),
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")]
+MoreTicks = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=0, help="How many more to run. [default: to the planned end]"),
+]
+NewCode = Annotated[
+    Path | None, typer.Option(metavar="FILE.py", help="Use this file in place of the stored code.")
+]
+OtherModels = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model",
+        metavar="[WHO=]NAME",
+        help="Another model for everyone, or for one character or kind. Repeatable.",
+    ),
+]
+OtherUrl = Annotated[
+    str | None, typer.Option(metavar="URL", help="Another server. [default: as recorded]")
+]
+OtherTemperature = Annotated[
+    float | None,
+    typer.Option(metavar="T", min=0, help="The sampling temperature. [default: as recorded]"),
+]
+OtherReplyTokens = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Most tokens in one reply. [default: as recorded]"),
+]
+
+MaxCalls = Annotated[
+    int | None, typer.Option(metavar="N", min=0, help="Stop, resumably, after this many calls.")
+]
+MaxTokens = Annotated[
+    int | None, typer.Option(metavar="N", min=0, help="The same for tokens, of all calls together.")
+]
+MaxCost = Annotated[float | None, _money("The same for cost. Needs both prices.")]
+InputPrice = Annotated[float | None, _money("The price of a million prompt tokens.")]
+OutputPrice = Annotated[float | None, _money("The price of a million reply tokens.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before a large run.")]
 
 
 class TakesInterventions(TyperCommand):

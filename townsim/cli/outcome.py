@@ -1,16 +1,16 @@
 """How a run ended, for a person or as JSON."""
 
-import json
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from townsim.agents.budget import Budget
 from townsim.cli.models import Models
 from townsim.cli.roster import Roster
 from townsim.cli.story import Story
-from townsim.cli.text import count, metrics_line
+from townsim.cli.text import count, metrics_line, money, short_path, to_json
 from townsim.orchestrator.reports import Summary
 
 _MOST_NEWS = 40
@@ -31,22 +31,35 @@ class Outcome:
     reason: str | None = None
     """Why it stopped early."""
     try_with_model: str = ""
+    budget: Budget = field(default_factory=Budget)
+    run_file: Path | None = None
+    """None if it stopped before there was one."""
+    carry_on: str = ""
+    """The command that does so, if it stopped."""
+
+    @property
+    def file_line(self) -> str:
+        return f"recorded in {short_path(self.run_file)}" if self.run_file else ""
 
     def as_json(self) -> str:
         summary = self.summary
-        metrics = summary.metrics if summary else {}
         fields: dict[str, Any] = {
             "status": "finished" if self.reason is None else "stopped",
             **{name: getattr(summary, name) if summary else 0 for name in _COUNTS},
             "rule_based": self.roster.rule_based,
             "model_calls": self.models.calls,
             "tokens": self.models.usage.tokens,
+            "reused_replies": summary.reused_replies if summary else 0,
             "state_hash": summary.state_hash if summary else None,
-            "metrics": {k: v if math.isfinite(v) else None for k, v in metrics.items()},
+            "metrics": summary.metrics if summary else {},
+            "run_file": self.run_file,
         }
+        if (cost := self.budget.cost_of(self.models.usage)) is not None:
+            fields["cost"] = cost
         if self.reason is not None:
             fields["reason"] = self.reason
-        return json.dumps(fields, allow_nan=False)
+            fields["resume"] = self.carry_on or None
+        return to_json(fields)
 
     def troubles(self) -> Iterator[str]:
         """The commonest reasons why agents sent nothing."""
@@ -85,10 +98,15 @@ class Outcome:
             count(self.models.calls, "model call"),
             ("about " if usage.estimated else "") + count(usage.tokens, "token"),
         ]
+        if (cost := self.budget.cost_of(usage)) is not None:
+            totals.append(f"cost {money(cost)}")
+        if summary.reused_replies:
+            totals.append(f"{summary.reused_replies:,} answered from the record")
         yield " · ".join(totals), ""
         if summary.metrics:
             yield metrics_line(summary.metrics), ""
         yield f"state hash {summary.state_hash}", "dim"
+        yield self.file_line, ""
         yield self.roster.text, "yellow" if self.roster.rule_based else ""
         if self.roster.rule_based and not self.roster.has_model and self.try_with_model:
             yield "To try a model, name it and its server (such as http://127.0.0.1:8080/v1):", ""

@@ -4,6 +4,8 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from townsim.errors import TownsimError, UsageError, WorldError
@@ -41,10 +43,33 @@ def discard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
-def complain(message: str) -> None:
-    from townsim.cli.text import one_line
+def complain(message: str, command: str = "") -> None:
+    """One line. A command at its end keeps its spaces, so that it can be copied."""
+    from townsim.cli.text import one_line, printable
 
-    print(f"townsim: {one_line(message)}", file=sys.stderr, flush=True)
+    ending = printable(f" {command}").replace("\n", "\\n") if command else ""
+    print(f"townsim: {one_line(message)}{ending}", file=sys.stderr, flush=True)
+
+
+def can_ask() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A line on a terminal that each call rewrites, and that is gone at the end."""
+    from townsim.cli.text import fit
+
+    shown = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+    def show(text: str) -> None:
+        if shown:
+            print(f"\r{fit(text, 70)}\x1b[K", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        show("")
 
 
 def status_of(error: TownsimError) -> int:

@@ -11,6 +11,8 @@ from townsim.cli.models import ModelFlags, Models
 from townsim.cli.options import SMALL_RUN
 from townsim.cli.plan import Plan
 from townsim.cli.settings import read_settings
+from townsim.cli.spending import Spending
+from townsim.cli.stored import place_flags
 from townsim.cli.world_file import find_world
 from townsim.errors import UsageError
 from townsim.kernel.limits import Limits
@@ -36,6 +38,9 @@ class RunFlags:
     models: ModelFlags
     interface: Interface
     max_steps: int
+    out: Path | None
+    overwrite: bool
+    spending: Spending
     backend: BackendName
     address: str | None
     time_limit: float | None
@@ -47,12 +52,15 @@ class RunFlags:
                     f"--at {tick} is outside the run, which has ticks 1 to {self.ticks} (--ticks)."
                 )
         world = find_world(self.world)
-        models = Models(self.models)
+        models = Models(self.models, most_calls=self.spending.budget.calls)
+        start = partial(self.starter(world, models), out=self.out, overwrite=self.overwrite)
         return Plan(
             title=world.__name__,
-            start=self.starter(world, models),
+            start=lambda ready: start(on_ready=ready),
             ticks=self.ticks,
             models=models,
+            spending=self.spending,
+            place=place_flags(None, self.address),
             interventions=self.interventions,
             try_with_model=with_model(self.world),
         )
@@ -71,6 +79,7 @@ class RunFlags:
             world,
             agents=agents,
             model=models.cast,
+            budget=self.spending.budget,
             seed=self.seed,
             settings=settings,
             interface=self.interface,

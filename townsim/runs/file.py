@@ -51,12 +51,15 @@ class RunFile:
         self.db = db
         self._draft = draft
         self._queue: list[tuple[str, Iterable[Sequence[Any]]]] = []
+        self._new_folders: list[Path] = []
         self._owner = os.getpid()
         self._closed = False
 
     @classmethod
     def create(cls, out: PathLike | None, stem: str, *, overwrite: bool = False) -> "RunFile":
         """The file appears, and replaces any other, only at `publish`."""
+        above = Path("runs/any" if out is None else out).expanduser().resolve().parents
+        new_folders = [folder for folder in above if not os.path.lexists(folder)]
         path, claim = cls._fresh(stem) if out is None else cls._named(Path(out), overwrite)
         draft = path.with_name(f"{path.name}-new")
         try:
@@ -67,6 +70,7 @@ class RunFile:
             claim.release()
             _remove(draft, "")
             raise StorageError(f"{path} could not be created: {error}.") from None
+        file._new_folders = new_folders
         file.set(created=time.strftime("%Y-%m-%dT%H:%M:%S%z"), versions=versions())
         return file
 
@@ -202,3 +206,6 @@ class RunFile:
             if self._draft is not None:
                 _remove(self._draft, "", "-journal")
             self.claim.release()
+            for folder in self._new_folders if self._draft is not None else ():
+                with contextlib.suppress(OSError):
+                    folder.rmdir()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from townsim.errors import UsageError
+from townsim.kernel.protocol import ORCHESTRATOR
 from townsim.runs.entries import decode_effects
 from townsim.runs.history import Picture
 from townsim.runtime.results import Change, describe_change, plain_decoder
@@ -18,7 +19,8 @@ from townsim.state.decoding import PlainDecoder
 from townsim.state.rights import WORLD
 
 MAX_CAUSES = 4
-"""The writes followed from each cell: other agents' before the world's, and the latest first."""
+"""The writes followed from each cell: those to the same field and the orchestrator's, then other
+agents' before the world's, and the latest first."""
 
 _HOOKS = {"Setup": "setup()", "Step": "step()", "BeginTick": "the clock", "Inject": "inject()"}
 _STEP = re.compile(r"\.(\w+)|\[([^\]]+)\]")
@@ -143,11 +145,16 @@ class Tracer:
                 {"number": number, "author": author, "tick": tick},
             ):
                 reads.extend(decode_effects(seen).reads)
-        read_from: dict[tuple[bool, bool, int], set[tuple[int, str]]] = {}
+        read_from: dict[tuple[int, str], set[tuple[int, str]]] = {}
         for read in reads:
-            rank = (read.author == author, read.author == WORLD.name, -read.entry)
-            read_from.setdefault(rank, set()).add((read.entity, read.field))
-        followed = sorted(read_from)[: MAX_CAUSES if depth else 0]
+            read_from.setdefault((read.entry, read.author), set()).add((read.entity, read.field))
+
+        def rank(cause: tuple[int, str]) -> tuple[bool, bool, bool, int]:
+            entry, writer = cause
+            telling = writer == ORCHESTRATOR or not wanted.isdisjoint(read_from[cause])
+            return not telling, writer == author, writer == WORLD.name, -entry
+
+        followed = sorted(read_from, key=rank)[: MAX_CAUSES if depth else 0]
         return Write(
             entry=number,
             tick=tick,
@@ -158,6 +165,6 @@ class Tracer:
                 for change in effects.changes
                 if (change.entity, change.field) in wanted
             ],
-            causes=[self._write(-rank[2], read_from[rank], depth - 1) for rank in followed],
+            causes=[self._write(cause[0], read_from[cause], depth - 1) for cause in followed],
             more_causes=len(read_from) - len(followed),
         )

@@ -1,0 +1,68 @@
+"""`townsim replay`: runs a file again, and says whether and where it differs."""
+
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+
+from townsim.cli import process
+from townsim.cli.stored import backend_for, settings_of
+from townsim.cli.text import count, metrics_line, one_line, to_json
+from townsim.errors import UsageError
+from townsim.orchestrator.replay import Replay
+from townsim.orchestrator.simulation import Simulation
+from townsim.runtime.runtime import BackendName
+
+
+def replay(
+    file: Path,
+    *,
+    world: Path | None,
+    stored: bool,
+    backend: BackendName | None,
+    address: str | None,
+    as_json: bool,
+) -> int:
+    if stored and world is not None:
+        raise UsageError("--stored and --world each say which code to run. Give one of them.")
+    out = process.reserve_stdout()
+    backend = backend_for(settings_of(file), backend, address)
+    with process.progress() as show:
+        show(f"Starting {file}")
+        found = Simulation.replay(
+            file,
+            world=world,
+            stored=stored,
+            backend=backend,
+            address=address,
+            on_tick=lambda tick: show(f"Replaying {file}: tick {tick:,} matches"),
+        )
+    for note in found.notes:
+        process.complain(f"note: {note}")
+    print(_as_json(found, file) if as_json else _as_text(found, file), file=out, flush=True)
+    if found.difference is None:
+        return 0
+    process.complain(f"the replay differs at {found.difference}")
+    return process.STOPPED
+
+
+def _as_json(found: Replay, file: Path) -> str:
+    fields = {"status": "finished" if found.ok else "stopped", **asdict(found)}
+    if not found.ok:
+        fields["reason"] = f"the replay differs at {found.difference}"
+    run_file = str(file.expanduser().resolve())
+    return to_json(fields | {"model_calls": 0, "tokens": 0, "run_file": run_file})
+
+
+def _as_text(found: Replay, file: Path) -> str:
+    if found.difference is not None:
+        before = found.difference.tick - 1
+        agrees = f"matches up to tick {before}" if before > 0 else "does not match"
+        return one_line(f"{shlex.quote(str(file))} {agrees}.")
+    lines = [
+        f"{count(found.agents, 'agent')} · {count(found.cells, 'cell')}, "
+        f"{found.failed_cells:,} failed · no model call",
+        metrics_line(found.metrics),
+        f"state hash {found.state_hash}",
+    ]
+    title = f"Replayed {count(found.ticks, 'tick')}, and every hash matches"
+    return "\n".join([title, *(f"  {one_line(line)}" for line in lines if line)])
