@@ -59,6 +59,7 @@ def main() -> None:
         sim.run(1, on_tick=show)
 
         print(f"\nThe kitchen served {len(kitchen.served)}: {', '.join(kitchen.served)}")
+        print(f"The run is recorded in {sim.path}")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ def output_of(demo, *options):
     with tempfile.TemporaryDirectory() as elsewhere:
         command = [sys.executable, FOLDER / demo, *options]
         done = subprocess.run(command, cwd=elsewhere, env=env, capture_output=True, text=True)
+        left = [path.name for path in Path(elsewhere).rglob("*") if path.is_file()]
+    assert [name for name in left if name not in done.stdout] == []
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
 
@@ -45,3 +47,18 @@ def test_the_storm_sends_people_to_shelter_and_the_new_kitchen_is_used_at_once()
     assert before < during == 100
     assert "The kitchen served 4" in output
     assert "failed" not in output
+
+
+def test_only_the_branch_that_was_warned_takes_shelter():
+    output = output_of("what_if.py")
+    assert "with no change, it ends in the same state" in output
+    rows = re.findall(r"(\d+)% +(\d+)% .* (same|differs)", output)
+    assert [state for *_, state in rows] == ["same"] * 3 + ["differs"] * 7
+    assert int(rows[-1][0]) < int(rows[-1][1])
+
+
+def test_each_shopper_s_cart_and_conversation_outlive_the_process():
+    before, after = output_of("shoppers.py").split("killed")
+    assert re.findall(r"Process \d+", before) != re.findall(r"Process \d+", after)
+    assert re.findall(r"Cart: (.*)", after) == ["['tea', 'tea']", "['bread', 'bread']"]
+    assert "private" in after
