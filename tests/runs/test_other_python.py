@@ -1,0 +1,43 @@
+"""A run outlives its Python. Bytecode does not, and what is lost with it is named."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from barter import Fair, scripted
+
+import townsim
+from townsim import Budget, BudgetSpent, Run, Simulation
+
+OTHER = os.environ.get("TOWNSIM_TEST_OTHER_PYTHON")
+pytestmark = pytest.mark.skipif(
+    not OTHER, reason="set TOWNSIM_TEST_OTHER_PYTHON to another Python with townsim's dependencies"
+)
+
+
+def python(which, code):
+    folders = [Path(townsim.__file__).parents[1], Path(__file__).parents[1]]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders))}
+    if which == OTHER:
+        code = f"import sys; assert sys.version_info[:2] != {sys.version_info[:2]}\n{code}"
+    return subprocess.run([which, "-c", code], env=env, capture_output=True, text=True)
+
+
+def test_a_run_with_an_agent_s_function_ends_the_same_on_another_python():
+    with Simulation(Fair, model=scripted(), backend="process") as sim:
+        unbroken = sim.run(8)
+    options = {"budget": Budget(calls=14), "backend": "process", "out": "a.db"}
+    with Simulation(Fair, model=scripted(), **options) as sim, pytest.raises(BudgetSpent):
+        sim.run(8)
+    assert "def pick" in Run.open("a.db").cells(1)[0]["code"]
+    done = python(
+        OTHER,
+        "from barter import scripted\n"
+        "from townsim import Simulation\n"
+        "with Simulation.resume('a.db', model=scripted(), backend='process') as sim:\n"
+        "    print(sim.run().state_hash, sim.summary.failed_cells)",
+    )
+    assert (done.stderr, done.stdout) == ("", f"{unbroken.state_hash} {unbroken.failed_cells}\n")
+    assert Simulation.replay("a.db", backend="process").ok
