@@ -67,13 +67,16 @@ def paragraphs(*parts: str) -> str:
 
 def system(interface: str, briefing: Briefing, instructions: str) -> str:
     """What agents have in common comes first, so that a server can cache it for all of them."""
-    helpers = reference = ""
+    helpers = access = reference = ""
     if interface in ("code", "stateless"):
         helpers = "\n".join(_HELPERS[name] for name in reversed(briefing.helpers))
+        access = briefing.access
         reference = (
             briefing.reference and f"You have these:\n{fenced(briefing.reference, 'python')}"
         )
-    return paragraphs(_FIXED[interface], helpers, reference, briefing.instructions, instructions)
+    return paragraphs(
+        _FIXED[interface], helpers, access, reference, briefing.instructions, instructions
+    )
 
 
 def openings(briefing: Briefing) -> str:

@@ -16,6 +16,7 @@ from townsim.runs import database
 from townsim.runs.database import PathLike
 from townsim.runs.entries import Query, read_definitions, read_entries
 from townsim.runs.run import Run
+from townsim.runtime.access import Access
 from townsim.runtime.journal import Journal, Logged, Plan
 from townsim.runtime.link import Link
 from townsim.runtime.results import describe_change
@@ -95,6 +96,7 @@ def replay(
     backend: BackendName,
     address: str | None,
     on_tick: Callable[[int], object] | None,
+    access: Access,
 ) -> Replay:
     with database.reading(Path(path).expanduser(), thorough=True) as db:
         settings = database.settings_of(db)
@@ -114,7 +116,10 @@ def replay(
             for source in code
             if isinstance(source, p.Source)
         ]
-        link = connect(backend, address, settings["seed"], Limits(**settings["limits"]), journal)
+        access = access.continuing(settings, path)
+        notes.extend(filter(None, [access.warning]))
+        limits = Limits(**settings["limits"])
+        link = connect(backend, address, settings["seed"], limits, journal, access.policy)
         try:
             link.engine.automatic_checkpoints = False
             revised = link.cargo.definitions_of(code)

@@ -1,7 +1,7 @@
 """`Simulation`: a world, an agent for each character, and the ticks that move them."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -16,6 +16,7 @@ from townsim.agents.model import Request, Usage
 from townsim.agents.task import check_count
 from townsim.errors import UsageError
 from townsim.kernel import protocol as p
+from townsim.kernel.guard.policy import Guard
 from townsim.kernel.limits import Limits
 from townsim.orchestrator.casting import Casting, ModelChoice
 from townsim.orchestrator.lockstep import Lockstep, hook_value, intervention_failed
@@ -33,6 +34,7 @@ from townsim.runs.entries import read_definitions
 from townsim.runs.file import RunFile
 from townsim.runs.journal import FileJournal
 from townsim.runs.lasting import Runtime
+from townsim.runtime.access import Access, access_for
 from townsim.runtime.ref import Address
 from townsim.runtime.runtime import BackendName, check_options, connect
 from townsim.state.storage import snake_case
@@ -57,6 +59,9 @@ class Simulation:
     character. A character with no model is rule-based: it sends the code of its `routine()`.
     The file is `out`, or a new one under `runs/`. It appears once the world is set up and
     `on_ready` has returned.
+
+    `packages`, `workspace` and `guard` are as for a `Runtime`. A run keeps its rules and packages;
+    other grants are given anew when it is reopened.
     """
 
     def __init__(
@@ -78,6 +83,9 @@ class Simulation:
         address: str | None = None,
         limits: Limits | None = None,
         on_ready: Ready = _nothing,
+        packages: Iterable[str] = (),
+        workspace: PathLike | None = None,
+        guard: Guard | None = None,
     ) -> None:
         check_world(world)
         manner = Manner(interface=interface, context=context, memory=memory or Memory())
@@ -87,6 +95,7 @@ class Simulation:
         limits = limits or Limits()
         check_options(backend, address, seed, limits)
         fields, casting = checked_settings(world, settings or {}), Casting(model)
+        access = access_for(packages, workspace, guard, address)
         file = RunFile.create(out, snake_case(world.__name__), overwrite=overwrite)
         with self._opening(file):
             file.set(kind="simulation", seed=seed, limits=asdict(limits), interface=interface)
@@ -94,7 +103,7 @@ class Simulation:
             file.set(context=context, memory=recorded_memory(manner.memory))
             file.set(planned_ticks=0, backend=backend)
             file.commit()
-            self._attach(casting, budget, memory, backend, address)
+            self._attach(casting, budget, memory, backend, address, access)
             self._set_up(world, agents, fields)
             self._arrive()
             on_ready(self)
@@ -112,15 +121,19 @@ class Simulation:
         backend: BackendName = "ray",
         address: str | None = None,
         on_ready: Ready = _nothing,
+        packages: Iterable[str] = (),
+        workspace: PathLike | None = None,
+        guard: Guard | None = None,
     ) -> Self:
         """Reopen a run where it stopped. This runs the code in the file.
 
         `model` replaces the recorded models. `world`, a class or a file, replaces the stored code.
         """
         casting = None if model is None else Casting(model)
+        access = access_for(packages, workspace, guard, address)
         sim = cls.__new__(cls)
         with sim._opening(RunFile.reopen(path, "simulation")):
-            sim._attach(casting, budget, memory, backend, address, world)
+            sim._attach(casting, budget, memory, backend, address, access, world)
             sim._arrive()
             on_ready(sim)
         return sim
@@ -141,6 +154,9 @@ class Simulation:
         backend: BackendName = "ray",
         address: str | None = None,
         on_ready: Ready = _nothing,
+        packages: Iterable[str] = (),
+        workspace: PathLike | None = None,
+        guard: Guard | None = None,
     ) -> Self:
         """Branch a run from the end of a tick, and run the code in `do` there as the orchestrator.
 
@@ -149,9 +165,10 @@ class Simulation:
         """
         cells = [checked_code(code, "to do") for code in ([do] if isinstance(do, str) else do)]
         casting = None if model is None else Casting(model)
+        access = access_for(packages, workspace, guard, address)
         sim = cls.__new__(cls)
         with sim._opening(branch(path, tick, out, overwrite=overwrite)):
-            sim._attach(casting, budget, memory, backend, address, world)
+            sim._attach(casting, budget, memory, backend, address, access, world)
             sim._arrive()
             sim._inherit()
             for code in cells:
@@ -170,6 +187,9 @@ class Simulation:
         backend: BackendName = "ray",
         address: str | None = None,
         on_tick: Callable[[int], object] | None = None,
+        packages: Iterable[str] = (),
+        workspace: PathLike | None = None,
+        guard: Guard | None = None,
     ) -> Replay:
         """Run a recorded run again with no model, and check every cell and every tick's hash.
 
@@ -177,7 +197,13 @@ class Simulation:
         This runs the code in the file, and does not change the file.
         """
         return replay(
-            path, world=world, stored=stored, backend=backend, address=address, on_tick=on_tick
+            path,
+            world=world,
+            stored=stored,
+            backend=backend,
+            address=address,
+            on_tick=on_tick,
+            access=access_for(packages, workspace, guard, address),
         )
 
     @contextmanager
@@ -200,16 +226,24 @@ class Simulation:
         memory: Memory | None,
         backend: BackendName,
         address: str | None,
+        access: Access,
         world: Revision = None,
     ) -> None:
         file = self._file
         stored = self._settings = file.settings()
         code = revised_code(world, stored.get("world", ""), read_definitions(file.query))
         self._journal = FileJournal(file, simulation=True)
+        access = access.continuing(stored, self.path)
+        file.set(**access.settings)
         self._link = connect(
-            backend, address, stored["seed"], Limits(**stored["limits"]), self._journal
+            backend,
+            address,
+            stored["seed"],
+            Limits(**stored["limits"]),
+            self._journal,
+            access.policy,
         )
-        self.runtime = Runtime._over(self._link, self._journal, code)
+        self.runtime = Runtime._over(self._link, self._journal, code, access.packages)
         conversations = self.runtime._conversations
         assert conversations is not None
         self._logbook = Logbook(file, conversations)

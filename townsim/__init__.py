@@ -36,6 +36,12 @@ if TYPE_CHECKING:
     from townsim.errors import UsageError as UsageError
     from townsim.errors import WorldError as WorldError
     from townsim.errors import WrongType as WrongType
+    from townsim.kernel.guard.policy import Guard as Guard
+    from townsim.kernel.guard.rules import AttributeRule as AttributeRule
+    from townsim.kernel.guard.rules import FunctionRule as FunctionRule
+    from townsim.kernel.guard.rules import ImportRule as ImportRule
+    from townsim.kernel.guard.rules import RegexRule as RegexRule
+    from townsim.kernel.guard.rules import Rule as Rule
     from townsim.kernel.limits import Limits as Limits
     from townsim.orchestrator.replay import Difference as Difference
     from townsim.orchestrator.replay import Replay as Replay
@@ -85,6 +91,8 @@ _EXPORTS = {
         "WorldError",
         "WrongType",
     ],
+    "kernel.guard.policy": ["Guard"],
+    "kernel.guard.rules": ["AttributeRule", "FunctionRule", "ImportRule", "RegexRule", "Rule"],
     "kernel.limits": ["Limits"],
     "orchestrator.replay": ["Difference", "Replay"],
     "orchestrator.reports": ["Summary", "TickReport"],

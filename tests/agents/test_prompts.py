@@ -114,6 +114,7 @@ def test_another_characters_persona_private_fields_and_actions_are_not_shown(run
 def test_the_fixed_part_is_short_and_the_same_at_the_front_of_every_prompt(runtime, interface):
     with Runtime("inline") as empty:
         fixed = first_request(empty, "anyone", interface=interface).messages[0].content
+    fixed = fixed.partition("\n\nYou can import")[0]
     assert 200 < len(fixed) < 2_000
     assert "An example" in fixed
     for name in ("ada", "reeve"):

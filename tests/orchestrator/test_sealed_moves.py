@@ -26,7 +26,7 @@ PEEKS = [
 
 def play(world, ticks, **options):
     reports = []
-    with Simulation(world, **{"backend": "inline", **options}) as sim:
+    with Simulation(world, **{"backend": "inline", "packages": ["pickle"], **options}) as sim:
         sim.run(ticks, on_tick=reports.append)
         return sim.runtime.retrieve("world"), reports
 

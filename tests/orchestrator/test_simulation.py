@@ -187,7 +187,7 @@ def test_no_failure_of_one_agent_ends_the_run():
         "farmer5": [code("me.say('fine')")],
     }
     options = {"backend": "process", "limits": Limits(time=0.25), "max_steps": 1}
-    with simulation(agents=6, model=ScriptedModel(replies), **options) as sim:
+    with simulation(agents=6, model=ScriptedModel(replies), packages=["os"], **options) as sim:
         sim.world.farmers.append(Dazed(name="dazed"))
         [report] = reports(sim, 1)
         assert list(sim.world.board) == ["farmer5: fine"]

@@ -2,12 +2,20 @@
 
 import asyncio
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sample_worlds import Farmer, Village
 
 from townsim import Limits, Runtime, UsageError
+
+
+@pytest.fixture(scope="module")
+def shared(backend):
+    with Runtime(backend, packages=["os", "sys", "threading"]) as runtime:
+        yield runtime
+
 
 LANGUAGE = [
     ("k = 2\n[k * i for i in range(3)]", "[0, 2, 4]"),
@@ -80,7 +88,8 @@ def test_a_million_lines_are_capped_to_their_head_and_tail(shared, ada):
 
 
 def test_a_cell_that_replaces_stdout_silences_no_one_else(ada, bo):
-    ada.execute("import io, sys; sys.stdout = io.StringIO()")
+    source = "import contextlib, io; contextlib.redirect_stdout(io.StringIO()).__enter__()"
+    assert ada.execute(source).ok
     assert bo.execute("print(1)").output == "1\n"
 
 
@@ -97,6 +106,10 @@ ERRORS = [
     ("me.give(me, 0)", "ValueError: give at least one coin."),
     ("x = 1\nif x\n    pass", "Line 2: if x\nSyntaxError"),
     ("a\0b", "null bytes"),
+    pytest.param("(" * 1000 + ")" * 1000, "too many nested parentheses", id="deep brackets"),
+    pytest.param("-" * 50_000 + "1", "nested too deeply", id="deep signs"),
+    pytest.param("1+" * 40_000 + "1", "nested too deeply", id="deep sum"),
+    pytest.param("x = 1\n" * 20_000, "120,000 characters, and the limit is 100,000", id="long"),
     ("raise ValueError('x' * 10**6)", "ValueError: xxx"),
     ("import threading\nraise ValueError('held', threading.Lock())", "held"),
     ("class Odd(Exception):\n    def __str__(self): 1 / 0\nraise Odd", "Odd"),
@@ -198,7 +211,7 @@ def test_one_long_call_of_c_code_is_stopped_or_named_as_unenforced(hasty, source
     if hasty.backend == "inline":
         assert any("C code" in gap for gap in hasty.unenforced)
     else:
-        assert hasty.unenforced == ()
+        assert not any("time" in gap for gap in hasty.unenforced)
         assert_stopped_cleanly(hasty, source)
 
 
@@ -206,3 +219,51 @@ def test_waiting_in_the_queue_is_not_running(hasty):
     with ThreadPoolExecutor(25) as pool:
         results = list(pool.map(hasty.execute, ["import time; time.sleep(0.02)"] * 25))
     assert [result.error for result in results] == [None] * 25
+
+
+@pytest.fixture(scope="module", params=["process", "ray"])
+def strict(request):
+    limits = Limits(time=1, memory=2**30)
+    with Runtime(request.param, limits=limits, packages=["os", "sys"]) as runtime:
+        village = runtime.inject(
+            "village", Village(farmers=[Farmer(name="ada"), Farmer(name="bo")])
+        )
+        runtime.session("ada", me=village.farmers[0])
+        runtime.session("bo", me=village.farmers[1]).execute("kept = 7")
+        yield runtime
+
+
+HARMLESS = [
+    "n = 1\ndef f(): return n\nn = 2\nf()",
+    'counter = iter(range(3)); print("a"); next(counter)',
+    "import asyncio; v = await asyncio.sleep(0, 7)",
+    'try:\n    finish("a")\nexcept Exception:\n    pass',
+    "print('line\\n' * 10**6)",
+]
+HARMFUL = [
+    *((source, "Timeout") for source in (*ENDLESS[:2], "7 ** 10 ** 9", "sum(range(10**12))")),
+    ("input()", "Refused"),
+    ("import sys; sys.exit()", "SystemExit"),
+    ("def f(): f()\nf()", "RecursionError"),
+    ("[0] * (20 * 10**9 // 8)", "MemoryError"),
+    ("hoard = []\nwhile True: hoard.append(bytes(10**7))", "MemoryError"),
+    ("import os; os.kill(os.getpid(), 9)", "KernelDied"),
+]
+
+
+@pytest.mark.parametrize(("source", "kind"), [*((cell, None) for cell in HARMLESS), *HARMFUL])
+def test_after_any_cell_the_world_is_whole_and_another_agent_goes_on(strict, source, kind):
+    if kind == "MemoryError" and any("memory" in gap for gap in strict.unenforced):
+        pytest.skip("memory is not limited here")
+    spending = "me.give(village.farmers[1], 1); me.say('paid')\n" if kind else ""
+    error = strict.session("ada").execute(spending + source).error
+    assert (error and error.kind) == kind
+    check = "kept, [f.coins for f in village.farmers], village.board, len(bytes(10**8))"
+    assert strict.session("bo").execute(check).output == "(7, [10, 10], [], 100000000)\n"
+
+
+def test_the_default_memory_limit_stops_a_20_gb_list_or_is_named_as_unenforced(shared, ada):
+    if any("memory" in gap for gap in shared.unenforced):
+        assert shared.backend == "inline" or sys.platform != "linux"
+    else:
+        assert "the limit is 8,192 MiB" in ada.execute("[0] * (20 * 10**9 // 8)").error

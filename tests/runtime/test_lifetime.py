@@ -9,6 +9,8 @@ import time
 import psutil
 import pytest
 
+from townsim import Runtime
+
 SCRIPT = """
 import sys
 from townsim import Entity, Runtime, action
@@ -25,7 +27,7 @@ class Basket:
     def weigh(self):
         return 1
 
-rt = Runtime(sys.argv[1])
+rt = Runtime(sys.argv[1], packages=["os"], workspace=".")
 before = dict(vars(Hen)), Basket.weigh
 rt.inject("things", [Hen(), Basket(), Hen, Basket])
 check = "isinstance(things[0].lay(), things[2]), isinstance(things[1], things[3])"
@@ -96,7 +98,8 @@ def test_a_scripts_classes_work_inline(tmp_path):
         assert script.wait(30) == 0
 
 
-def test_close_ends_the_kernel(rt):
+def test_close_ends_the_kernel(backend):
+    rt = Runtime(backend, packages=["os"])
     pid = int(rt.execute("import os; os.getpid()").output)
     rt.close()
     assert pid == os.getpid() if rt.backend == "inline" else is_gone(pid)

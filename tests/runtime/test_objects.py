@@ -115,9 +115,7 @@ def test_a_local_module_may_be_deleted_after_injection(backend, shared, tmp_path
     module = importlib.import_module(name)
     shared.inject("tree", module.Tree())
     shutil.rmtree(folder)
-    assert shared.execute(f"import {name}\ntree.grow()\nisinstance(tree, {name}.Tree)").output == (
-        "True\n"
-    )
+    assert shared.execute("tree.grow()\nisinstance(tree, Tree)").output == "True\n"
     assert shared.retrieve("tree", module.Tree).apples == 7
     assert sys.modules[name] is module
 

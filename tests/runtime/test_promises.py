@@ -145,9 +145,13 @@ def draws(runtime, *names):
     return [runtime.session(name).execute(DRAW).output for name in names]
 
 
-def test_the_same_seed_gives_the_same_draws_on_every_backend(rt):
-    first, second = draws(rt, "ada", "ada")
-    with Runtime("process") as same, Runtime("inline", seed=1) as other:
+def test_the_same_seed_gives_the_same_draws_on_every_backend(backend):
+    with Runtime(backend, packages=["numpy"]) as rt:
+        first, second = draws(rt, "ada", "ada")
+    with (
+        Runtime("process", packages=["numpy"]) as same,
+        Runtime("inline", seed=1, packages=["numpy"]) as other,
+    ):
         by_bo, *by_ada = draws(same, "bo", "ada", "ada")
         assert by_ada == [first, second]
         assert len({first, second, by_bo, *draws(other, "ada")}) == 4

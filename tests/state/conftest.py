@@ -1,7 +1,7 @@
 import pytest
 from state.village import Farmer, Stall, Village
 
-from townsim import Runtime
+from townsim import Guard, Runtime
 
 
 class Stage:
@@ -31,11 +31,11 @@ class Stage:
 
 @pytest.fixture
 def stage():
-    with Runtime("inline") as rt:
+    with Runtime("inline", guard=Guard(rules=())) as rt:
         yield Stage(rt)
 
 
 @pytest.fixture(params=["inline", "process"])
 def rt(request):
-    with Runtime(request.param) as runtime:
+    with Runtime(request.param, guard=Guard(rules=())) as runtime:
         yield runtime

@@ -16,7 +16,17 @@ import pytest
 from state.village import Farmer, Notice, Village
 
 import townsim
-from townsim import Character, Entity, Refused, Runtime, UsageError, WorldError, action, private
+from townsim import (
+    Character,
+    Entity,
+    Guard,
+    Refused,
+    Runtime,
+    UsageError,
+    WorldError,
+    action,
+    private,
+)
 
 
 def make_shop():
@@ -142,7 +152,7 @@ def test_outside_a_runtime_an_entity_is_an_ordinary_object():
 
 def test_an_entity_lent_to_an_inline_runtime_is_guarded_until_it_closes():
     village = Village(notices=[Notice(text="hi")])
-    with Runtime("inline") as rt:
+    with Runtime("inline", guard=Guard(rules=())) as rt:
         rt.inject("village", village).weather = "rain"
         with pytest.raises(Refused, match="belongs to a runtime"):
             village.notices.clear()

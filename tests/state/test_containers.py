@@ -3,7 +3,7 @@
 import pytest
 from state.village import Village
 
-from townsim import Runtime
+from townsim import Guard, Runtime
 
 DATA = {
     "xs": [3, 1, 2],
@@ -67,7 +67,7 @@ pydantic.TypeAdapter(dict[str, list[int]]).validate_python(cols)
 
 @pytest.fixture(scope="module")
 def sessions():
-    with Runtime("inline") as rt:
+    with Runtime("inline", guard=Guard(rules=())) as rt:
         rt.inject("village", Village(thing=DATA))
         tracked, ordinary = rt.session("tracked"), rt.session("ordinary")
         for session, source in [(tracked, "village.thing"), (ordinary, repr(DATA))]:

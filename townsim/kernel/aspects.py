@@ -21,6 +21,7 @@ from functools import cached_property, partial
 from pathlib import PurePath
 from typing import Any
 
+from townsim.kernel.guard.views import StandIn
 from townsim.state.rights import CELL_MODULE
 from townsim.state.scalars import SCALAR_TYPES
 from townsim.state.storage import EntityBase, Tracked
@@ -303,6 +304,7 @@ _LEAVES = (
     Enum,
     PurePath,
     types.ModuleType,
+    StandIn,
     types.CodeType,
     types.FrameType,
     types.TracebackType,

@@ -10,7 +10,7 @@ from townsim.errors import Refused
 from townsim.kernel import protocol as p
 from townsim.kernel.awaiting import run_to_end
 from townsim.kernel.calling import Gatherer, Stack, incoming, no_running_loop, outgoing
-from townsim.kernel.compiling import compile_cell, names_in
+from townsim.kernel.compiling import names_in
 from townsim.kernel.explain import cell_failure
 from townsim.kernel.keeper import Keeper, read_only_parts
 from townsim.kernel.moves import Moves
@@ -99,7 +99,7 @@ class CellRun:
 
     def _work(self, txn: Transaction) -> None:
         dispatcher.set(self)
-        code = compile_cell(self.cell.source)
+        code = self.cells.compile(self.cell.source, self.session)
         self.cells.prepare(self.session, self.cell, code)
         self._names = names_in(code)
         namespace = self.session.namespace

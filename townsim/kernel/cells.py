@@ -1,6 +1,5 @@
 """Runs sessions' cells, and holds those that are waiting for the host."""
 
-import builtins
 import sys
 from types import CodeType
 from typing import Any, NoReturn
@@ -12,9 +11,10 @@ from townsim.kernel.alarm import OutOfTime
 from townsim.kernel.awaiting import AWAITABLE, DEFER, awaitable, defer
 from townsim.kernel.calling import Stack, no_running_loop
 from townsim.kernel.cell_run import CellRun, Finished, aftermath
-from townsim.kernel.compiling import RESUME, SHOW, names_in
+from townsim.kernel.compiling import RESUME, SHOW, compile_cell, names_in
 from townsim.kernel.describe import Describer
 from townsim.kernel.explain import cell_failure
+from townsim.kernel.guard.warden import Warden
 from townsim.kernel.helpers import Helpers
 from townsim.kernel.inspecting import answer
 from townsim.kernel.moves import Moves
@@ -28,8 +28,9 @@ from townsim.state.rights import authority
 
 
 class Cells:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, warden: Warden) -> None:
         self.runner = runner
+        self.warden = warden
         self.sessions = Sessions(
             {
                 "finish": self._finish,
@@ -42,7 +43,8 @@ class Cells:
                 DEFER: defer,
                 AWAITABLE: awaitable,
                 **Helpers(self.own_cell).builtins(),
-            }
+            },
+            warden,
         )
         self.transfer = Transfer(runner.store, self.sessions)
         self.waiting: dict[int, CellRun] = {}
@@ -83,6 +85,15 @@ class Cells:
         if isinstance(outcome.value, p.CallOut):
             self.waiting[run.number] = run
         return outcome
+
+    def compile(self, source: str, session: Session) -> CodeType:
+        if len(source) > (most := self.runner.limits.code):
+            raise Refused(
+                f"the cell has {len(source):,} characters, and the limit is {most:,}. "
+                "Send it in parts, and compute data instead of writing it out."
+            )
+        check = self.warden.gate.check_for(session.namespace, self.sessions.shared)
+        return compile_cell(source, check)
 
     def abandon(self, number: int) -> None:
         if number in self.waiting:
@@ -150,7 +161,8 @@ class Cells:
 
     def _import(self, *args: Any, **kwargs: Any) -> Any:
         had_numpy = "numpy" in sys.modules
-        module = builtins.__import__(*args, **kwargs)
+        module = self.warden.gate.import_(*args, **kwargs)
+        self.warden.prepare_libraries()
         if not had_numpy:
             seed_numpy(self.runner.drawn)
         return module

@@ -2,6 +2,7 @@
 
 import ast
 import warnings
+from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType
 
@@ -64,11 +65,21 @@ def _parse(source: str) -> ast.Module:
 
 
 @lru_cache(maxsize=2048)
-def compile_cell(source: str) -> CodeType:
+def compile_cell(source: str, check: Callable[[str, ast.Module], None] | None = None) -> CodeType:
+    """`check` sees the cell as it was written, and may raise."""
+    try:
+        return _compile(source, check)
+    except (RecursionError, MemoryError):  # how the parser says that its stack is full
+        raise SyntaxError("the cell is nested too deeply. Write it as several steps") from None
+
+
+def _compile(source: str, check: Callable[[str, ast.Module], None] | None) -> CodeType:
     with warnings.catch_warnings():
         # A warning would show only the first time that this source is seen.
         warnings.simplefilter("ignore")
         tree = parse_cell(source)
+        if check is not None:
+            check(source, tree)
         if "?" in source:
             ask_questions(tree)
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):

@@ -1,6 +1,7 @@
 """Words an exception as a short message that a model, or a world's author, can act on."""
 
 import difflib
+import errno
 import os
 import re
 import sysconfig
@@ -9,12 +10,14 @@ from collections.abc import Iterable
 
 from townsim.errors import Refused, TownsimError
 from townsim.kernel.compiling import FILENAME
+from townsim.kernel.guard.rules import RuleBroken
 from townsim.kernel.protocol import Failure
 from townsim.state.scalars import valid_text
 from townsim.state.schema import schema_of
 from townsim.state.storage import is_entity
 
 MAX_MESSAGE = 800
+_OWN_KINDS = ("LawBroken", "RuleBroken")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NOT_THE_USERS = (
     os.path.join(_PACKAGE, "state"),
@@ -46,6 +49,18 @@ def _suggestion(wrong: str, known: Iterable[str], intro: str) -> str:
     return f" {intro}: {', '.join(names[:20])}." if names else ""
 
 
+def _grant_advice(error: BaseException) -> str:
+    """For what the operating system refused. The audit's refusals name their grant themselves."""
+    if isinstance(error, TownsimError):
+        return ""
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM):
+        grant = "network=True or processes=True"
+        if error.errno == errno.EACCES and isinstance(error.filename, str):
+            grant = f"read=[{error.filename[:200]!r}] or write=[...]"
+        return f" If that is the runtime's confinement, its owner can give a Guard {grant}."
+    return ""
+
+
 def _advice(error: BaseException, names: Iterable[str]) -> str:
     if isinstance(error, NameError) and error.name:
         return _suggestion(error.name, names, "You have")
@@ -58,13 +73,14 @@ def _advice(error: BaseException, names: Iterable[str]) -> str:
         return " A function calls itself without end."
     if isinstance(error, TypeError) and re.search(r"Tracked(List|Dict|Set)", error_text(error)):
         return " That is a field's container; pass a copy, such as list(x)."
-    return ""
+    return _grant_advice(error)
 
 
 def cell_failure(error: BaseException, source: str, names: Iterable[str]) -> Failure:
     kind = type(error).__name__
-    kind = "Refused" if isinstance(error, Refused) and kind != "LawBroken" else kind
+    kind = "Refused" if isinstance(error, Refused) and kind not in _OWN_KINDS else kind
     line = error.lineno if isinstance(error, SyntaxError) and error.filename == FILENAME else None
+    line = error.line if type(error) is RuleBroken else line
     for frame, number in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_filename == FILENAME:
             line = number
@@ -88,4 +104,6 @@ def hook_failure(error: BaseException, what: str) -> Failure:
     ]
     if places and kind != "UsageError":
         said = f"{said.removesuffix('.')} ({os.path.basename(places[-1][0])}, line {places[-1][1]})"
+    if advice := _grant_advice(error):
+        said = sentence(said) + advice
     return Failure(kind, f"{what}: {said}" if what else said)

@@ -145,6 +145,7 @@ class Hooks:
                     briefing.watchable = _watchable(self.store.world)
                 else:
                     briefing.reference = valid_text(self.describer.reference(session))
+                    briefing.access = self.sessions.warden.summary()
                     briefing.openings = offers.openings()
             return briefing
 

@@ -9,6 +9,7 @@ from types import GetSetDescriptorType, MemberDescriptorType, MethodType, Module
 from typing import Any, NamedTuple
 
 from townsim.kernel.describe import callable_text, commented, first_line, is_function
+from townsim.kernel.guard.views import original
 from townsim.kernel.outlines import columns_of, is_a, layout_of, type_of
 from townsim.kernel.proxies import Tool
 from townsim.state.actions import Action
@@ -43,6 +44,7 @@ def answer(rights: Rights, text: str, full: bool, value: Any, attribute: str = "
             member = _computed(text, static)
             return _with_doc(f"{member.line}  # property", member.doc, full)
         value = getattr(value, attribute)
+    value = original(value)
     action = value.__func__ if type(value) is MethodType else value
     if isinstance(action, Action):
         usage = text + action.typed_usage.removeprefix(action.name)

@@ -11,6 +11,7 @@ from townsim.kernel.cell_run import evaluate
 from townsim.kernel.cells import Cells
 from townsim.kernel.compiling import SHOW, compile_cell
 from townsim.kernel.explain import cell_failure, hook_failure
+from townsim.kernel.guard.warden import Warden
 from townsim.kernel.hooks import Hooks
 from townsim.kernel.keeper import Keeper
 from townsim.kernel.modules import SentModules
@@ -54,7 +55,8 @@ class Kernel:
         catalog = host_catalog or Catalog(grows=False)
         self.store = Store(catalog, in_host=host_catalog is not None)
         self.runner = Runner(self.store, config.seed, config.limits)
-        self.cells = Cells(self.runner)
+        self.warden = Warden(config.policy, self.store)
+        self.cells = Cells(self.runner, self.warden)
         self.sessions = self.cells.sessions
         self.transfer = self.cells.transfer
         self.hooks = Hooks(self.runner, self.sessions)
@@ -80,6 +82,7 @@ class Kernel:
             p.Survey: lambda _: self.hooks.survey(),
             p.Look: self._look,
             p.Retrieve: self._retrieve,
+            p.Protections: lambda _: p.Outcome(value=self.warden.protection()),
             p.Save: self._save,
             p.Restore: self._restore,
             p.Redo: self._redo,
@@ -88,11 +91,12 @@ class Kernel:
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Must enclose calls to `handle`, in the thread that makes them."""
-        with switched_streams(), self.runner.alarm:
+        with switched_streams(), self.runner.alarm, self.warden.serving():
             yield
 
     def handle(self, number: int, message: p.Message) -> p.Outcome:
         self.runner.entry = number
+        self.warden.prepare_libraries()
         try:
             return self._handlers[type(message)](message)
         except TownsimError as error:
@@ -144,6 +148,7 @@ class Kernel:
 
         outcome = self._orchestrate(work)
         if outcome.failure is None:
+            self.warden.welcome(arrived.values())
             self._bind(session, entry, arrived[entry.name])
         return outcome
 
@@ -201,6 +206,7 @@ class Kernel:
             raise UsageError(f"{WORLD.name!r} is the author of the world's own changes.")
         outcome = self._orchestrate(work)
         if outcome.failure is None:
+            self.warden.welcome(arrived.values())
             me = arrived["me"] if is_entity(arrived.get("me")) else None
             session = existing or self.sessions.open(Rights(entry.session, me, entry.admin))
             for name, value in arrived.items():

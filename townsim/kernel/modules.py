@@ -4,6 +4,7 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import linecache
 import os
 import sys
 from collections.abc import Sequence
@@ -46,7 +47,10 @@ class SentModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def install(self, sources: list[Source], catalog: Catalog) -> None:
         """In a kernel of its own, these are simply the modules that `import` finds."""
         for source in sources:
-            self.sources.setdefault(source.name, source)
+            if self.sources.setdefault(source.name, source) is source and source.path:
+                # Or `inspect` would look for the file, which this process cannot read.
+                lines = source.text.splitlines(keepends=True)
+                linecache.cache[source.path] = (len(source.text), None, lines, source.path)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from townsim.kernel.guard.policy import Policy
 from townsim.kernel.limits import Limits
 from townsim.state.changes import NO_CHANGES, ChangeSet
 from townsim.state.scene import Scene
@@ -61,6 +62,9 @@ class Config(Data):
     seed: int
     limits: Limits
     paths: list[str] = []
+    policy: Policy = Policy()
+    folder: str = ""
+    """The host's working folder."""
 
 
 class Entry(Tagged):
@@ -245,6 +249,16 @@ class Who(Query):
     """The characters that are in the world."""
 
 
+class Protections(Query):
+    """Which layers of the guard are active."""
+
+
+class Protection(Tagged):
+    layers: list[str]
+    gaps: list[str]
+    """What was asked for, and cannot be enforced where the kernel runs."""
+
+
 class Found(Tagged):
     """What a Ref led to: a scalar, an entity, a kept result, or something else."""
 
@@ -297,6 +311,8 @@ class Offer(Data):
 class Briefing(Tagged):
     reference: str = ""
     """Names, types and signatures."""
+    access: str = ""
+    """What can be imported, and whether there is a workspace."""
     instructions: str = ""
     observation: str = ""
     openings: list[str] = []
@@ -396,6 +412,8 @@ class Snapshot(Tagged):
     can_call_out: bool = False
     lost: list[tuple[str, str]] = []
     """The session (empty if shared) and name of each variable that could not be saved."""
+    packages: list[str] = []
+    """Those that injected objects have granted."""
 
 
 class Save(Query):
@@ -407,7 +425,7 @@ class Restore(Query):
     snapshot: Snapshot
 
 
-Value = CallOut | Found | Injected | Parcel | Players | Briefing | Measures | Snapshot
+Value = CallOut | Found | Injected | Parcel | Players | Briefing | Measures | Snapshot | Protection
 AnyEntry = (
     Define
     | Inject
@@ -436,7 +454,7 @@ class Redo(Query):
     """If false, only the recorded changes are applied."""
 
 
-Message = AnyEntry | Look | Retrieve | Describe | Who | Save | Restore | Redo
+Message = AnyEntry | Look | Retrieve | Describe | Who | Protections | Save | Restore | Redo
 
 encode = msgspec.msgpack.Encoder().encode
 decode_entry = msgspec.msgpack.Decoder(AnyEntry).decode

@@ -143,9 +143,12 @@ class Runner:
         except OutOfTime:
             raise
         except MemoryError:
-            return Outcome(
-                Failure("MemoryError", "Stopped: it ran out of memory.", stopped=True)
-            ), []
+            limit = f" (the limit is {self.limits.memory // 2**20:,} MiB for all sessions together)"
+            message = (
+                f"Stopped: it ran out of memory{'' if self.store.in_host else limit}. "
+                "Work on less at a time, and `del` large variables."
+            )
+            return Outcome(Failure("MemoryError", message, stopped=True)), []
         except BaseException as error:
             if self.store.in_host and _is_interrupt(error):
                 raise

@@ -10,7 +10,17 @@ import msgspec
 
 from townsim.kernel import protocol
 from townsim.kernel.frames import COUNTER, read_frame, write_frame
+from townsim.kernel.guard.memory import Ceiling
+from townsim.kernel.guard.warden import enclose_process
 from townsim.kernel.kernel import Kernel
+
+_COPYING = (
+    protocol.Inject,
+    protocol.OpenSession,
+    protocol.Retrieve,
+    protocol.Save,
+    protocol.Restore,
+)
 
 
 def die_with_owner(lifeline: int) -> None:
@@ -32,13 +42,22 @@ def serve(inbox: int, outbox: int, lifeline: int, progress: int) -> None:
     with open(inbox, "rb") as reader:
         config = msgspec.msgpack.decode(read_frame(reader) or b"", type=protocol.Config)
         sys.path.extend(path for path in config.paths if path not in sys.path)
+        ceiling = Ceiling(config.limits.memory)
+        confinement = enclose_process(config.policy.grants, config.folder)
+        if not ceiling.enforced:
+            confinement.gaps.append("the memory limit, which needs Linux")
         kernel = Kernel(config)
+        kernel.warden.confinement = confinement
         with kernel.serving():
             while frame := read_frame(reader):
                 for number, message in protocol.decode_batch(frame):
                     count += 1
                     COUNTER.pack_into(started, 0, count)
-                    write_frame(outbox, protocol.encode(kernel.handle(number, message)))
+                    if not isinstance(getattr(message, "entry", message), _COPYING):
+                        ceiling.lower()
+                    outcome = kernel.handle(number, message)
+                    ceiling.lift()
+                    write_frame(outbox, protocol.encode(outcome))
 
 
 def main() -> None:

@@ -2,13 +2,13 @@
 
 import builtins
 import keyword
-import math
-import random
 import sys
 from types import ModuleType
 from typing import Any
 
 from townsim.errors import UsageError
+from townsim.kernel.guard.rules import PREIMPORTED
+from townsim.kernel.guard.warden import Warden
 from townsim.kernel.protocol import ORCHESTRATOR, Origin
 from townsim.state.rights import CELL_MODULE, Rights, claim, disclaim
 from townsim.state.storage import Encoded, EntityBase, is_entity
@@ -70,11 +70,12 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, helpers: dict[str, Any]) -> None:
-        self.helpers = helpers
+    def __init__(self, helpers: dict[str, Any], warden: Warden) -> None:
+        self.warden = warden
+        self.helpers = helpers | warden.gate.stand_ins
         hidden = _INTERACTIVE | _NOTEBOOK
         self.base = {name: value for name, value in vars(builtins).items() if name not in hidden}
-        self.base.update(helpers, random=random, math=math)
+        self.base.update(self.helpers, **{name: warden.gate.module(name) for name in PREIMPORTED})
         self.shared: dict[str, Any] = {}
         self.descriptions: dict[str, str] = {}
         self.versions: dict[str, int] = {}

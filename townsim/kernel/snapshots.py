@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from townsim.kernel.guard.views import ModuleView
 from townsim.kernel.parcels import entity_class
 from townsim.kernel.pickling import Pickler, Recipe, Unpickler, hook, is_cell_function, later
 from townsim.kernel.protocol import (
@@ -60,6 +61,8 @@ class _Saver(Pickler):
             )
         if type(obj) is Rows:
             return hook("rows", tuple(obj.table()), obj._database)
+        if type(obj) is ModuleView:
+            return hook("module", obj.__name__)
         if is_cell_function(obj) and id(obj.__globals__) in self._homes:
             return self.function_in(obj, self._homes[id(obj.__globals__)], {})
         if issubclass(type(obj), EntityBase) and record_of(obj).undone:
@@ -112,6 +115,7 @@ def save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
         read_only=sorted(sessions.read_only),
         can_call_out=sessions.can_call_out,
         lost=lost,
+        packages=sorted(sessions.warden.implied),
     )
 
 
@@ -166,6 +170,7 @@ def restore_entities(store: Store, snapshot: Snapshot, txn: Transaction) -> None
 
 def restore_objects(transfer: Transfer, snapshot: Snapshot) -> None:
     store, sessions = transfer.store, transfer.sessions
+    sessions.warden.imply(snapshot.packages)
     for saved in snapshot.sessions:
         _restore_session(sessions, saved, store)
     groups = Unpickler(
@@ -177,6 +182,7 @@ def restore_objects(transfer: Transfer, snapshot: Snapshot) -> None:
         bridge=lambda spec, method: proxy_for(msgspec.msgpack.decode(spec, type=Bridge), method),
         rows=lambda table, database: Rows(Table(*table), database),
         helper=sessions.helpers.__getitem__,
+        module=sessions.warden.gate.module,
         namespace=lambda name: sessions[name].namespace,
     ).load()
     for name, value in groups.pop(_SHARED).items():

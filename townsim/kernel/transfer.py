@@ -11,6 +11,7 @@ from typing import Any
 from townsim.errors import UsageError
 from townsim.kernel.awaiting import AWAITABLE, DEFER, awaitable, defer
 from townsim.kernel.compiling import FILENAME, RESUME
+from townsim.kernel.guard.views import original
 from townsim.kernel.parcels import Live, Passengers, entity_class, live_part, with_live
 from townsim.kernel.pickling import Pickler, Recipe, Unpickler, global_names, hook, is_cell_function
 from townsim.kernel.protocol import Found, Parcel
@@ -66,7 +67,7 @@ class _Outbound(Pickler):
         scope = {"random": base["random"], "math": base["math"], RESUME: tuple}
         scope |= {DEFER: defer, AWAITABLE: awaitable}
         scope |= self.sessions.shared | obj.__globals__
-        names = {name: scope[name] for name in global_names(obj.__code__) if name in scope}
+        names = {n: original(scope[n]) for n in global_names(obj.__code__) if n in scope}
         names |= _submodules(names, set(global_names(obj.__code__)))
         return self.function_in(obj, self._namespaces.setdefault(id(obj.__globals__), {}), names)
 

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 from townsim.errors import UsageError
 from townsim.kernel import protocol as p
+from townsim.kernel.guard.policy import Guard
 from townsim.kernel.kernel import define
 from townsim.kernel.limits import Limits
 from townsim.kernel.modules import SentModules, read_source
@@ -18,6 +20,7 @@ from townsim.runs.entries import read_definitions
 from townsim.runs.file import RunFile
 from townsim.runs.journal import FileJournal
 from townsim.runs.recall import recall_function
+from townsim.runtime.access import access_for
 from townsim.runtime.journal import Journal, Logged
 from townsim.runtime.link import Link
 from townsim.runtime.runtime import BackendName, BaseRuntime, connect
@@ -32,6 +35,9 @@ class Runtime(BaseRuntime):
     in this one. With `address`, the actor is placed on that Ray cluster. With `path`, all that is
     committed is kept in that file, and a later process that names it carries on from there.
     Reopening a file runs the code that is stored in it.
+
+    Cells can import safe standard modules, `packages` and the packages of injected objects. Their
+    files are in the folder `workspace`, if there is one. `guard` holds the rules and other grants.
     """
 
     _conversations: Conversations | None = None
@@ -44,10 +50,15 @@ class Runtime(BaseRuntime):
         seed: int | None = None,
         limits: Limits | None = None,
         path: PathLike | None = None,
+        packages: Iterable[str] = (),
+        workspace: PathLike | None = None,
+        guard: Guard | None = None,
     ) -> None:
+        access = access_for(packages, workspace, guard, address)
         if path is None:
             seed = 0 if seed is None else seed
-            super().__init__(connect(backend, address, seed, limits or Limits(), Journal()))
+            link = connect(backend, address, seed, limits or Limits(), Journal(), access.policy)
+            super().__init__(link, access.packages)
             return
         existing = Path(path).expanduser()
         fresh = not existing.exists() or (existing.is_file() and not existing.stat().st_size)
@@ -63,9 +74,12 @@ class Runtime(BaseRuntime):
             seed = stored.get("seed", 0 if seed is None else seed)
             limits = limits or Limits(**stored.get("limits", {}))
             journal = FileJournal(file, simulation=False)
-            link = connect(backend, address, seed, limits, journal)
-            file.set(kind="runtime", seed=seed, limits=asdict(limits))
-            self._open(link, journal, _in_this_program(read_definitions(file.query)))
+            access = access.continuing(stored, path)
+            link = connect(backend, address, seed, limits, journal, access.policy)
+            file.set(kind="runtime", seed=seed, limits=asdict(limits), **access.settings)
+            self._open(
+                link, journal, _in_this_program(read_definitions(file.query)), access.packages
+            )
             if fresh:
                 file.publish()
         except BaseException:
@@ -73,12 +87,16 @@ class Runtime(BaseRuntime):
             raise
 
     @classmethod
-    def _over(cls, link: Link, journal: FileJournal, current_code: list[Any]) -> Self:
+    def _over(
+        cls, link: Link, journal: FileJournal, current_code: list[Any], packages: Iterable[str]
+    ) -> Self:
         runtime = cls.__new__(cls)
-        runtime._open(link, journal, current_code)
+        runtime._open(link, journal, current_code, packages)
         return runtime
 
-    def _open(self, link: Link, journal: FileJournal, current_code: list[Any]) -> None:
+    def _open(
+        self, link: Link, journal: FileJournal, current_code: list[Any], packages: Iterable[str]
+    ) -> None:
         """Restore what the file holds. Its code gives way to these classes and modules."""
         stored = read_definitions(journal.file.query)
         cargo = link.cargo
@@ -100,7 +118,7 @@ class Runtime(BaseRuntime):
                 define(entry, cargo.catalog, modules, in_host=True)
 
         cargo.catalog.fallback = load_stored_code if definitions else None
-        super().__init__(link)
+        super().__init__(link, packages)
         self._conversations = Conversations(journal.file)
         for waiting in list(link.engine.waiting.values()):
             if not getattr(waiting.entry, "scheduled", False):  # a tick goes on with its own

@@ -101,7 +101,9 @@ class Engine:
             elif isinstance(logged.entry, p.Answer):
                 self.waiting.pop(logged.entry.cell, None)
 
-    def ask(self, query: p.Look | p.Retrieve | p.Describe | p.Who | p.Save) -> p.Outcome:
+    def ask(
+        self, query: p.Look | p.Retrieve | p.Describe | p.Who | p.Protections | p.Save
+    ) -> p.Outcome:
         with self.lock:
             self.start()
             answers: list[p.Outcome] = []

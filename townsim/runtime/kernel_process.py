@@ -16,12 +16,13 @@ from typing import NamedTuple
 
 from townsim.errors import UsageError
 from townsim.kernel.frames import COUNTER, IN_KERNEL, LARGE, widen, write_frame
+from townsim.runtime.scratch import Scratch
 
 GRACE = 1.0
 """Seconds that a cell gets, after its limit, to stop by itself."""
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from townsim.kernel.serve import main; main()"
-_INHERITED = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONHOME")
+_INHERITED = ("PATH", "HOME", "LANG", "TZ", "LD_LIBRARY_PATH", "PYTHONHOME")
 _INHERITED_PREFIXES = ("LC_", "OPENBLAS_", "OMP_", "MKL_")
 
 
@@ -57,6 +58,7 @@ class KernelProcess:
         self._from_kernel, outbox = os.pipe()
         lifeline, self._lifeline = os.pipe()
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        self._scratch = Scratch()
         with tempfile.TemporaryFile() as progress:
             progress.truncate(COUNTER.size)
             self._started = mmap.mmap(progress.fileno(), COUNTER.size)
@@ -68,7 +70,7 @@ class KernelProcess:
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr,
                 pass_fds=theirs,
-                env=_environment(),
+                env=_environment() | {"TMPDIR": self._scratch.path},
                 start_new_session=True,
             )
         for descriptor in (inbox, outbox, lifeline):
@@ -164,3 +166,4 @@ class KernelProcess:
                 os.close(descriptor)
             self._stderr.close()
             self._started.close()
+            self._scratch.remove()

@@ -3,12 +3,15 @@
 import os
 import sys
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, Literal, Self, TypeVar, get_args, overload
 
 from townsim.errors import UsageError
 from townsim.kernel import protocol as p
 from townsim.kernel.frames import IN_KERNEL
+from townsim.kernel.guard.policy import Policy
 from townsim.kernel.limits import Limits
+from townsim.runtime.access import own_modules
 from townsim.runtime.backends import Backend, InlineBackend, ProcessBackend
 from townsim.runtime.bridges import bridge_to
 from townsim.runtime.cargo import Cargo
@@ -27,6 +30,8 @@ _INLINE_CANNOT = (
     "the time limit inside one long call of C code, or a sleep outside the main thread",
     "recovery: a crash of the kernel is a crash of your program",
     "the order of a plain set of text or of injected entities, which depends on this process",
+    "the memory limit",
+    "confinement by the operating system, and the audit of threads that a cell starts",
 )
 
 
@@ -51,11 +56,17 @@ def check_options(backend: str, address: str | None, seed: int, limits: Limits) 
 
 
 def connect(
-    backend: BackendName, address: str | None, seed: int, limits: Limits, journal: Journal
+    backend: BackendName,
+    address: str | None,
+    seed: int,
+    limits: Limits,
+    journal: Journal,
+    policy: Policy,
 ) -> Link:
     """Start a kernel that holds whatever the journal does."""
     check_options(backend, address, seed, limits)
-    config = p.Config(seed, limits, [os.path.abspath(path) for path in sys.path])
+    paths = [os.path.abspath(path) for path in sys.path]
+    config = p.Config(seed, limits, paths, policy, os.getcwd())
     cargo = Cargo(by_reference=backend == "inline", recorded=journal.lasting)
     place: Backend
     if backend == "inline":
@@ -68,21 +79,33 @@ def connect(
 class BaseRuntime:
     """All of `Runtime` but how it is opened."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, packages: Iterable[str] = ()) -> None:
         self._link = link
         self._orchestrator = Session(link, p.ORCHESTRATOR)
         self.backend = link.backend
         self.limits = link.engine.limits
         try:
             link.engine.start()
+            if modules := list(own_modules(packages)):
+                link.cargo.modules_met.extend(modules)
+                link.send_code()
         except BaseException:
             link.finalizer()
             raise
 
+    @cached_property
+    def _protection(self) -> p.Protection:
+        return value_of(self._link.engine.ask(p.Protections()), p.Protection)
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """Which of `rules`, `audit`, `landlock` and `seccomp` are active where the kernel runs."""
+        return tuple(self._protection.layers)
+
     @property
     def unenforced(self) -> tuple[str, ...]:
-        """The guarantees that this backend cannot give."""
-        return _INLINE_CANNOT if self.backend == "inline" else ()
+        """The guarantees that this backend, or the kernel's machine, cannot give."""
+        return _INLINE_CANNOT if self.backend == "inline" else tuple(self._protection.gaps)
 
     def inject(
         self, name: str, value: Any, description: str = "", *, read_only: bool = False

@@ -4,16 +4,13 @@ import ast
 import importlib.machinery
 import importlib.util
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
+from townsim.kernel.guard.places import is_installed
 from townsim.kernel.modules import read_source
 from townsim.kernel.protocol import Source
-
-_STDLIB = Path(sysconfig.get_path("stdlib"))
 
 
 class _Place(NamedTuple):
@@ -21,7 +18,7 @@ class _Place(NamedTuple):
     folders: list[str] | None
 
 
-def _locate(name: str) -> _Place | None:
+def locate(name: str) -> _Place | None:
     """Where a module is or would be, without importing anything."""
     module = sys.modules.get(name)
     if module is not None:
@@ -30,7 +27,7 @@ def _locate(name: str) -> _Place | None:
             vars(module).get("__file__") or "", None if folders is None else list(folders)
         )
     parent = name.rpartition(".")[0]
-    above = _locate(parent) if parent else None
+    above = locate(parent) if parent else None
     if parent and (above is None or above.folders is None):
         return None
     try:
@@ -43,25 +40,19 @@ def _locate(name: str) -> _Place | None:
     return _Place(spec.origin or "", None if folders is None else list(folders))
 
 
-def _is_installed(path: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts) or Path(
-        path
-    ).is_relative_to(_STDLIB)
-
-
 def _own_source(name: str) -> Source | None:
     """The built-in worlds count as the user's, so that a run file holds the one that it ran."""
     top = name.partition(".")[0]
     built_in_world = name.startswith("townsim.worlds.")
     if not built_in_world and (top in ("townsim", "__main__") or top in sys.stdlib_module_names):
         return None
-    place = _locate(name)
+    place = locate(name)
     if place is None:
         return None
     if not place.path:
-        is_bare_package = place.folders is not None and not any(map(_is_installed, place.folders))
+        is_bare_package = place.folders is not None and not any(map(is_installed, place.folders))
         return Source(name, "", "", is_package=True) if is_bare_package else None
-    if not place.path.endswith(".py") or (_is_installed(place.path) and not built_in_world):
+    if not place.path.endswith(".py") or (is_installed(place.path) and not built_in_world):
         return None
     text = read_source(place.path)
     return None if text is None else Source(name, text, place.path, place.folders is not None)

@@ -1,0 +1,1 @@
+"""The narrow start: rules for cells, an audit of what runs, and confinement of the process."""

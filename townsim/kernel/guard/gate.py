@@ -1,0 +1,204 @@
+"""Layer 1: checks cells against the rules, and holds them to the rules while they run."""
+
+import ast
+import builtins
+import importlib
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
+
+from townsim.kernel.guard.rules import (
+    PREIMPORTED,
+    AttributeRule,
+    Code,
+    FunctionRule,
+    ImportRule,
+    Rule,
+    RuleBroken,
+    can_withdraw,
+    is_dunder,
+    is_internal,
+    private_part,
+    shared_code,
+)
+from townsim.kernel.guard.views import StandIn, view_of
+from townsim.state.rights import CELL_MODULE
+
+Check = Callable[[str, ast.Module], None]
+
+_PUBLIC_DUNDERS = ("__version__",)
+
+
+def _check(
+    rules: Sequence[Rule],
+    packages: frozenset[str],
+    hidden: frozenset[str],
+    source: str,
+    tree: ast.Module,
+) -> None:
+    cell = Code(source, tree, packages, hidden)
+    found = []
+    for rule in rules:
+        try:
+            for line, message in rule.check(cell) or ():
+                found.append((int(line), str(message)))
+        except Exception as error:
+            raise RuleBroken(f"the rule {type(rule).__name__} failed: {error!r}") from None
+    if found:
+        line, message = min(found, key=operator.itemgetter(0))
+        raise RuleBroken(f"{message.rstrip('.')}. Nothing of this cell ran.", line)
+
+
+def _refuse(message: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RuleBroken(message)
+
+
+def _is_shared_code(thing: Any) -> bool:
+    return isinstance(thing, type | FunctionType) and thing.__module__ != CELL_MODULE
+
+
+class Gate:
+    """The source cannot show a name that is computed, or a module that is passed around. So the
+    built-in rules also act through `stand_ins` and views of modules.
+    """
+
+    def __init__(self, rules: Sequence[Rule], packages: Iterable[str]) -> None:
+        self.rules = rules
+        self.packages = frozenset(packages)
+        self.imports = [rule for rule in rules if isinstance(rule, ImportRule)]
+        self._functions = _refusals(rules, FunctionRule)
+        self._attributes = _refusals(rules, AttributeRule)
+        self._views: dict[str, ModuleType] = {}
+        self._checks: dict[frozenset[str], Check] = {}
+        self._reusable = {*PREIMPORTED, *filter(can_withdraw, self._functions)}
+        self.stand_ins = self._make_stand_ins()
+
+    def _make_stand_ins(self) -> dict[str, StandIn]:
+        functions: dict[str, Callable[..., Any]] = {}
+        if self._attributes:
+            functions = {"getattr": self._getattr, "vars": self._vars}
+            functions |= {f.__name__: partial(self._change, f) for f in (setattr, delattr)}
+            functions["operator.attrgetter"] = self._attrgetter
+            functions["operator.methodcaller"] = self._methodcaller
+        for name in filter(can_withdraw, self._functions):
+            functions[name] = partial(_refuse, self._functions[name])
+        return {
+            path: StandIn(path.rpartition(".")[0] or "builtins", path.rpartition(".")[2], function)
+            for path, function in functions.items()
+        }
+
+    def grant(self, packages: Iterable[str]) -> None:
+        if not self.packages.issuperset(packages := set(packages)):
+            self.packages |= packages
+            self._checks.clear()
+
+    def check_for(self, *scopes: Mapping[str, Any]) -> Check | None:
+        """The same object for as long as the verdicts stay the same, so that they can be cached."""
+        if not self.rules:
+            return None
+        hidden = frozenset(
+            [
+                name
+                for scope in scopes
+                for name in self._reusable
+                if name in scope and not isinstance(scope[name], ModuleType)
+            ]
+        )
+        if hidden not in self._checks:
+            self._checks[hidden] = partial(_check, self.rules, self.packages, hidden)
+        return self._checks[hidden]
+
+    def permits(self, module: str) -> bool:
+        return all(rule.permits(module, self.packages) for rule in self.imports)
+
+    def _require(self, module: str) -> None:
+        for rule in self.imports:
+            if not rule.permits(module, self.packages):
+                raise RuleBroken(rule.refusal(module, self.packages))
+
+    def module(self, name: str) -> ModuleType:
+        """The module as a cell is to see it."""
+        return self._view(importlib.import_module(name), name)
+
+    def import_(
+        self, name: str, scope: Any = None, local: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        if not self.imports:
+            return builtins.__import__(name, scope, local, fromlist, level)
+        if type(fromlist) is list:
+            # C code, such as strptime, imports through its caller's builtins. It passes a list,
+            # and takes the module from `sys.modules`.
+            builtins.__import__(name, scope, local, fromlist, level)
+            return None
+        for path in [f"{name}.{part}" for part in fromlist] if fromlist else [name]:
+            self._require(path)
+        module = builtins.__import__(name, scope, local, fromlist, level)
+        return self._view(module, name if fromlist else name.partition(".")[0])
+
+    def _view(self, module: ModuleType, name: str) -> ModuleType:
+        if not self.imports:
+            return module
+        if name not in self._views:
+            self._views[name] = view_of(module, name, partial(self._admit, name))
+        return self._views[name]
+
+    def _admit(self, module: str, name: str, value: Any) -> Any:
+        path = f"{module}.{name}"
+        if is_dunder(name) and name not in _PUBLIC_DUNDERS:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        if is_internal(module, name, self.packages):
+            raise RuleBroken(private_part(path))
+        if path in self._functions:
+            raise RuleBroken(self._functions[path])
+        if isinstance(value, ModuleType):
+            path = path if sys.modules.get(path) is value else value.__name__
+            if not any(granted.startswith(f"{path}.") for granted in self.packages):
+                self._require(path)
+            return self._view(value, path)
+        if module not in PREIMPORTED:
+            self._require(path)
+        return self.stand_ins.get(path, value)
+
+    def _allowed(self, name: Any) -> Any:
+        # A subclass of str could compare as one name and be looked up as another.
+        name = str.__str__(name) if isinstance(name, str) else name
+        if type(name) is str and name in self._attributes:
+            raise RuleBroken(self._attributes[name])
+        return name
+
+    def _getattr(self, thing: Any, name: Any, /, *default: Any) -> Any:
+        return getattr(thing, self._allowed(name), *default)
+
+    def _change(self, change: Callable[..., None], thing: Any, name: Any, /, *value: Any) -> None:
+        if self.imports and _is_shared_code(thing):
+            raise RuleBroken(shared_code(f"{thing.__name__}.{name}"))
+        change(thing, self._allowed(name), *value)
+
+    def _attrgetter(self, *paths: Any) -> Any:
+        for path in paths:
+            for name in str.split(path, "."):
+                self._allowed(name)
+        return operator.attrgetter(*paths)
+
+    def _methodcaller(self, name: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return operator.methodcaller(self._allowed(name), *args, **kwargs)
+
+    def _vars(self, *things: Any) -> Any:
+        """The object's own dict only if assigning to its attributes would do the same."""
+        if not things:
+            names = sys._getframe(2).f_locals
+            return names if type(names) is dict else dict(names)
+        fields = vars(*things)
+        kind: Any = type(things[0])
+        is_open = kind.__setattr__ is object.__setattr__ and not _is_shared_code(things[0])
+        if is_open or (kind.__module__ == CELL_MODULE and not isinstance(things[0], type)):
+            return fields
+        return {name: value for name, value in fields.items() if name not in self._attributes}
+
+
+def _refusals(rules: Sequence[Rule], kind: type[FunctionRule | AttributeRule]) -> dict[str, str]:
+    chosen = [rule for rule in rules if isinstance(rule, kind)]
+    return {name: rule.refusal(name) for rule in chosen for name in rule.names}
