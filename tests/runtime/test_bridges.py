@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -189,3 +190,18 @@ def test_a_slow_tool_holds_up_no_other_agent(shared):
         )
 
     assert asyncio.run(both())[0].value is True
+
+
+def test_a_cell_that_was_given_up_undoes_nothing_when_it_is_freed():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    log = []
+    with Runtime("inline") as rt:
+        rt.inject("log", log)
+        rt.bridge("f", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            rt.execute("log.append(1); f()")
+    del rt
+    gc.collect()
+    assert log == [1]

@@ -39,6 +39,7 @@ class Alarm:
 
     def __exit__(self, *exc: object) -> None:
         if self._by_signal:
+            self._by_signal = False  # the timer is the host's again
             signal.signal(signal.SIGALRM, self._handler or signal.SIG_DFL)  # type: ignore[arg-type]
 
     def arm(self, seconds: float) -> None:

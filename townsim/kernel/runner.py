@@ -150,7 +150,8 @@ class Runner:
             )
             return Outcome(Failure("MemoryError", message, stopped=True)), []
         except BaseException as error:
-            if self.store.in_host and _is_interrupt(error):
+            # A closed transaction here is a waiting cell whose stack is being freed.
+            if txn.closed or (self.store.in_host and _is_interrupt(error)):
                 raise
             return Outcome(explain(error)), []
         return Outcome(value=value), changes
