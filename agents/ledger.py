@@ -1,7 +1,7 @@
 """Makes model calls within a budget, records each reply as it arrives, and pays for none twice."""
 
 from townsim.agents.budget import Meter
-from townsim.agents.model import Model, Reply, Request, Usage
+from townsim.agents.model import Model, Reply, Request, Usage, with_usage
 from townsim.agents.recording import from_stored, name_of, request_digest, to_stored
 from townsim.errors import ModelError, ModelUnavailable, StorageError, UsageError
 from townsim.runs.conversations import ASIDES, Conversations, Exchange, StoredReply
@@ -28,7 +28,7 @@ async def complete(model: Model, request: Request) -> Reply:
         raise ModelError(f"the model's complete() must return a Reply, not {type(reply).__name__}")
     if not isinstance(reply.text, str) or not isinstance(reply.reasoning, str):
         raise ModelError("a Reply's text and reasoning must be str. For none, give an empty one.")
-    return reply
+    return with_usage(request, reply)
 
 
 class Ledger:

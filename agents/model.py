@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 _BYTES_PER_TOKEN = 4
@@ -111,6 +111,14 @@ def estimate_usage(request: Request, text: str) -> Usage:
         completion_tokens=_tokens(text),
         estimated=True,
     )
+
+
+def with_usage(request: Request, reply: Reply) -> Reply:
+    """The reply, with its usage estimated if it has none. A call is never counted as free."""
+    if reply.usage.tokens:
+        return reply
+    calls = "".join(call.name + call.arguments for call in reply.tool_calls)
+    return replace(reply, usage=estimate_usage(request, reply.reasoning + reply.text + calls))
 
 
 def _tokens(text: str) -> int:

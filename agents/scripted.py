@@ -3,9 +3,8 @@
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 
-from townsim.agents.model import Reply, Request, Usage, estimate_usage
+from townsim.agents.model import Reply, Request, with_usage
 from townsim.errors import ModelError, UsageError
 
 _Line = str | Reply | Exception
@@ -44,13 +43,9 @@ class ScriptedModel:
                 f"the scripted model's function returned {type(reply).__name__}: "
                 "return a str or a Reply"
             )
-        if reply.usage == Usage():
-            calls = "".join(call.name + call.arguments for call in reply.tool_calls)
-            usage = estimate_usage(request, reply.reasoning + reply.text + calls)
-            reply = replace(reply, usage=usage)
         if request.on_text and reply.text:
             request.on_text(reply.text)
-        return reply
+        return with_usage(request, reply)
 
     async def _next(self, request: Request) -> _Line:
         script = self._script

@@ -47,7 +47,9 @@ def main() -> None:
     with chosen_model(__doc__, "scripted") as model, Runtime() as rt:
         rt.inject("chronicle", chronicle, "The town's chronicle; blank lines part its entries")
         model = model or ScriptedModel(scripted)
-        agent = Agent("historian", model=model, runtime=rt, context=CONTEXT, budget=Budget(calls=60))
+        agent = Agent(
+            "historian", model=model, runtime=rt, context=CONTEXT, budget=Budget(calls=60)
+        )
         answer = agent.run(QUESTION, returns=list[int])
         print(f"The chronicle has about {len(chronicle) // 4:,} tokens; the window, {CONTEXT:,}.")
         print(f"Found: {answer.value}" if answer.ok else f"No answer: {answer.text!r}")
