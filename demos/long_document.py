@@ -26,7 +26,7 @@ finish([int(entry[:4]) for entry, yes in zip(near, failed) if yes])
 def make_chronicle() -> str:
     rng = random.Random(0)
     news = ["Bread was dear.", "The fair drew a crowd.", "Frost came early.", "A barn was raised."]
-    harmless = {year: "The levee was mown and found sound." for year in range(1810, 2000, 25)}
+    harmless = dict.fromkeys(range(1810, 2000, 25), "The levee was mown and found sound.")
     return "\n\n".join(
         f"{year}, week {week}. {' '.join(rng.choices(news, k=8))}"
         + (f" {(harmless | BREACHES).get(year, '')}" if week == 12 else "")

@@ -12,6 +12,8 @@ import pytest
 from fake_server import FakeServer
 from sample_worlds import code
 
+from townsim import ScriptedModel
+
 FOLDER = Path(__file__).parents[1] / "demos"
 DEMOS = sorted(path.name for path in FOLDER.glob("*.py") if path.name != "common.py")
 
@@ -62,3 +64,23 @@ def test_each_shopper_s_cart_and_conversation_outlive_the_process():
     assert re.findall(r"Process \d+", before) != re.findall(r"Process \d+", after)
     assert re.findall(r"Cart: (.*)", after) == ["['tea', 'tea']", "['bread', 'bread']"]
     assert "private" in after
+
+
+def test_the_analysis_gives_native_objects_from_a_prompt_that_does_not_grow(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    from data_analysis import SCRIPT, analyse
+
+    prompts = []
+    for rows in (1_000, 1_000_000):
+        model = ScriptedModel(SCRIPT)
+        _, (table, chart) = analyse(model, rows)
+        assert list(table.value.good) == ["bread", "fish", "tea"]
+        assert [bar.get_height() for bar in chart.value.axes[0].patches] == list(
+            table.value.revenue
+        )
+        prompts.append(re.sub(r"[\d,]+", "0", str(model.requests[0].messages)))
+    assert prompts[0] == prompts[1]
+
+
+def test_the_long_document_is_searched_from_code():
+    assert "Found: [1871, 1902, 1958]" in output_of("long_document.py")

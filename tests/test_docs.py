@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(`{3,})python\n(.*?)^\1$", re.DOTALL | re.MULTILINE)
-CLAIM = re.compile(r"^ *print\(.*\)  # (.*)$", re.MULTILINE)
+CLAIM = re.compile(r"^ *print\(.*\)  # (?!on Linux)(.*)$", re.MULTILINE)
 
 
 def examples(page):

@@ -13,7 +13,9 @@ from townsim import Run, Simulation, UsageError
 def recorded(tmp_path_factory):
     out = tmp_path_factory.mktemp("recorded") / "run.db"
     model, states = scripted(), {}
-    with Simulation(Fair, model={"t0": model}, seed=2, backend="inline", out=out) as sim:
+    with Simulation(
+        Fair, model={"t0": model}, seed=2, context=100_000, backend="inline", out=out
+    ) as sim:
         sim.at(3, "fair.sky = type(fair.sky).RAIN")
         for tick in range(1, 31):
             sim.run(1)

@@ -4,27 +4,15 @@ An object has one or more aspects: a `Counter` with attributes has its items and
 Each aspect is shallow, and names the objects that it leads to.
 """
 
-import array
 import gc
-import io
-import logging
 import operator
 import pickle
 import sys
-import threading
-import types
-import weakref
-from collections import OrderedDict, deque
 from collections.abc import Iterable
-from enum import Enum
-from functools import cached_property, partial
-from pathlib import PurePath
+from functools import cached_property
 from typing import Any
 
-from townsim.kernel.guard.views import StandIn
 from townsim.state.rights import CELL_MODULE
-from townsim.state.scalars import SCALAR_TYPES
-from townsim.state.storage import EntityBase, Tracked
 
 WORD = 8
 _ABSENT = object()
@@ -62,7 +50,7 @@ def _not_identical(left: Any, right: Any) -> bool:
     return len(left) != len(right) or not all(map(operator.is_, left, right))
 
 
-class _Items(Aspect):
+class Items(Aspect):
     """The base class's methods are used, so that a subclass's own rules stay out of it."""
 
     def __init__(self, base: Any, fill: str) -> None:
@@ -85,7 +73,7 @@ class _Items(Aspect):
         return list(self.base.__iter__(obj))
 
 
-class _Pairs(Aspect):
+class Pairs(Aspect):
     def __init__(self, base: Any) -> None:
         self.base = base
 
@@ -108,7 +96,7 @@ class _Pairs(Aspect):
         return () if dict.__contains__(obj, "__builtins__") else self.take(obj)
 
 
-class _Attributes(Aspect):
+class Attributes(Aspect):
     def __init__(self, kind: type) -> None:
         self.cached = {
             name
@@ -143,7 +131,7 @@ class _Attributes(Aspect):
         return list(self._dict(obj).values())
 
 
-class _Slots(Aspect):
+class Slots(Aspect):
     def __init__(self, members: list[Any]) -> None:
         self.members = members
 
@@ -171,7 +159,7 @@ class _Slots(Aspect):
         return list(self.take(obj))
 
 
-class _Bytes(Aspect):
+class Bytes(Aspect):
     def size(self, obj: Any) -> int:
         return memoryview(obj).nbytes
 
@@ -188,7 +176,7 @@ class _Bytes(Aspect):
         return ()
 
 
-class _Array(Aspect):
+class Array(Aspect):
     @staticmethod
     def _plain(obj: Any) -> Any:
         numpy = sys.modules["numpy"]
@@ -222,7 +210,7 @@ class _Array(Aspect):
         return self._plain(obj).ravel().tolist() if obj.dtype.kind == "O" else ()
 
 
-class _Frame(Aspect):
+class Frame(Aspect):
     """A DataFrame or Series. From pandas 3 a shallow copy is enough: the first write copies."""
 
     def __init__(self) -> None:
@@ -259,7 +247,7 @@ class _Frame(Aspect):
         return [item for values in columns for item in values.ravel().tolist()]
 
 
-class _Pickled(Aspect):
+class Pickled(Aspect):
     """An object of C code that can give and take its state: a random generator, a fitted tree."""
 
     def size(self, obj: Any) -> int:
@@ -278,130 +266,16 @@ class _Pickled(Aspect):
         return ()
 
 
-class _Function(Aspect):
+class Function(Aspect):
     def children(self, obj: Any) -> Iterable[Any]:
         return [obj.__closure__, obj.__defaults__, obj.__kwdefaults__]
 
 
-class _Class(Aspect):
+class Class(Aspect):
     def children(self, obj: Any) -> Iterable[Any]:
         return [*vars(obj).values(), *obj.__bases__] if obj.__module__ == CELL_MODULE else ()
 
 
-class _Instance(Aspect):
+class Instance(Aspect):
     def children(self, obj: Any) -> Iterable[Any]:
         return [type(obj)]
-
-
-OPAQUE = Aspect()
-"""State in C code that cannot be saved."""
-_LEADS_ON = Aspect()
-
-_LEAVES = (
-    EntityBase,
-    Tracked,
-    Unchanging,
-    Enum,
-    PurePath,
-    types.ModuleType,
-    StandIn,
-    types.CodeType,
-    types.FrameType,
-    types.TracebackType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    types.WrapperDescriptorType,
-    types.MethodDescriptorType,
-    logging.Logger,
-    threading.Thread,
-    type(threading.Lock()),
-    type(threading.RLock()),
-    weakref.ref,
-)
-_STATELESS: tuple[type, ...] = (
-    tuple,
-    frozenset,
-    slice,
-    partial,
-    property,
-    staticmethod,
-    classmethod,
-    BaseException,
-    types.MethodType,
-    types.BuiltinFunctionType,
-    types.MappingProxyType,
-    type({}.keys()),
-    type({}.values()),
-    type({}.items()),
-)
-_CONTAINERS: dict[type, Aspect] = {
-    list: _Items(list, "extend"),
-    deque: _Items(deque, "extend"),
-    set: _Items(set, "update"),
-    OrderedDict: _Pairs(OrderedDict),
-    dict: _Pairs(dict),
-    bytearray: _Bytes(),
-    array.array: _Bytes(),
-    types.CellType: _Slots([vars(types.CellType)["cell_contents"]]),
-}
-_known: weakref.WeakKeyDictionary[type, tuple[Aspect, ...]] = weakref.WeakKeyDictionary()
-
-
-def aspects_of(kind: type) -> tuple[Aspect, ...]:
-    """None at all for what cannot change, or keeps its own log."""
-    if kind not in _known:
-        _known[kind] = _find(kind)
-    return _known[kind]
-
-
-def _loaded(*paths: str) -> tuple[type, ...]:
-    found = (
-        getattr(sys.modules.get(p.rpartition(".")[0]), p.rpartition(".")[2], None) for p in paths
-    )
-    return tuple(cls for cls in found if cls is not None)
-
-
-def _find(kind: type) -> tuple[Aspect, ...]:
-    leaves = _loaded("numpy.generic", "numpy.dtype", "numpy.ufunc", "pandas.Index")
-    leaves += _loaded("asyncio.Future", "asyncio.AbstractEventLoop")
-    if kind in SCALAR_TYPES or issubclass(kind, _LEAVES + leaves):
-        return ()
-    if issubclass(kind, type):
-        return (_Class(),)
-    if kind is types.FunctionType:
-        return (_Function(),)
-    if issubclass(kind, _loaded("pandas.DataFrame", "pandas.Series")):
-        return (_Frame(),)
-    slots = [
-        member
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for member in vars(base).values()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
-    aspects: list[Aspect] = [_Instance()] if kind.__module__ == CELL_MODULE else []
-    if kind.__dictoffset__ and any("__dict__" in vars(base) for base in kind.__mro__):
-        aspects.append(_Attributes(kind))
-    if slots:
-        aspects.append(_Slots(slots))
-    native = _native_aspect(kind, len(slots))
-    return tuple(aspects if native is None else [native, *aspects])
-
-
-def _native_aspect(kind: type, slots: int) -> Aspect | None:
-    """The aspect for whatever the object keeps in C."""
-    for base, aspect in _CONTAINERS.items():
-        if issubclass(kind, base):
-            return aspect
-    if issubclass(kind, _loaded("numpy.ndarray")):
-        return _Array()
-    if issubclass(kind, _STATELESS + _loaded("numpy.random.Generator")):
-        return _LEADS_ON
-    pointers = slots + (kind.__weakrefoffset__ > 0) + (kind.__dictoffset__ > 0)
-    if kind.__basicsize__ <= object.__basicsize__ + WORD * pointers:
-        return None
-    if kind.__hash__ not in (None, object.__hash__):
-        return None  # what hashes by its value does not change
-    # An iterator's state is only a position, which does not bring back one that has run out.
-    is_iterator = hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
-    return _Pickled() if hasattr(kind, "__setstate__") and not is_iterator else OPAQUE

@@ -5,7 +5,8 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from townsim.errors import Refused
-from townsim.kernel.aspects import OPAQUE, Aspect, aspects_of
+from townsim.kernel.anatomy import OPAQUE, aspects_of
+from townsim.kernel.aspects import Aspect
 from townsim.kernel.pickling import global_names, is_cell_function
 from townsim.kernel.sessions import Session, Sessions
 from townsim.state.scalars import SCALAR_TYPES

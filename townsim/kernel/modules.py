@@ -12,7 +12,9 @@ from pathlib import Path
 from types import ModuleType
 
 from townsim.kernel.protocol import Source
+from townsim.kernel.seeding import generators_kept
 from townsim.state.catalog import Catalog
+from townsim.state.rights import current
 
 API_KEYS: set[str] = set()
 """Keys that models were given. One may be written in the world's file, which is sent and stored."""
@@ -39,7 +41,14 @@ class SentModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         source = self.sources[module.__name__]
-        exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
+        code = compile(source.text, source.path, "exec", dont_inherit=True)
+        # As in the host, where it was imported before any cell or hook began.
+        running = current.set(None)
+        try:
+            with generators_kept():
+                exec(code, vars(module))
+        finally:
+            current.reset(running)
 
     def get_source(self, fullname: str) -> str:
         return self.sources[fullname].text
