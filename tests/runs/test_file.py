@@ -114,3 +114,48 @@ def test_no_key_is_stored_even_if_the_world_s_file_holds_it(tmp_path, monkeypatc
             assert sim.run(1).failed_cells == 0
     assert key.encode() not in sim.path.read_bytes()
     assert "class Keyed" in Run.open("a.db").sources()["keyed"]
+
+
+def test_a_run_that_was_killed_as_it_started_is_explained_and_then_swept_away(tmp_path):
+    code = "import barter, os, townsim\n"
+    code += "townsim.Simulation(barter.Fair, backend='inline', on_ready=lambda sim: os._exit(0))"
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    subprocess.run([sys.executable, "-c", code], env={**os.environ, "PYTHONPATH": path}, check=True)
+    [draft] = tmp_path.glob("runs/*-new")
+    with pytest.raises(UsageError, match="killed before it began"):
+        Simulation.resume(draft.with_suffix(".db"))
+
+    def start_another(starting):
+        Simulation(World, backend="inline").close()
+
+    with Simulation(World, backend="inline", on_ready=start_another):
+        pass
+    assert [path.suffix for path in tmp_path.glob("runs/*")] == [".db"] * 2
+
+
+def test_a_write_that_a_kill_cut_in_half_is_undone_by_the_next_reader(good, tmp_path):
+    shutil.copy(good, "a.db")
+    code = (
+        "import os, sqlite3; db = sqlite3.connect('a.db'); db.execute('PRAGMA cache_size = 1');"
+        "db.execute('UPDATE entries SET output = zeroblob(9999)'); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert (tmp_path / "a.db-journal").exists()
+    assert Run.open("a.db").cells() == Run.open(good).cells()
+
+
+@pytest.mark.parametrize("in_a_transaction", [False, True])
+def test_a_reader_that_keeps_the_end_of_a_run_out_of_its_file_is_named(in_a_transaction, caplog):
+    with (
+        Simulation(Fair, backend="inline", out="a.db") as sim,
+        closing(sqlite3.connect("a.db")) as reader,
+    ):
+        if in_a_transaction:
+            reader.execute("BEGIN")
+        reader.execute("SELECT * FROM ticks").fetchall()
+        sim.run(2)
+        sim.close()
+        subprocess.run(["cp", "a.db", "copy.db"], check=True)
+    assert ("a.db-wal" in caplog.text) == in_a_transaction
+    assert (len(Run.open("copy.db").ticks()) < 3) == in_a_transaction
+    assert len(Run.open("a.db").ticks()) == 3

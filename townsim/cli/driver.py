@@ -5,7 +5,6 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 
 import msgspec
 
@@ -18,7 +17,14 @@ from townsim.cli.roster import Roster, roster_of
 from townsim.cli.stored import world_file
 from townsim.cli.story import Story
 from townsim.cli.text import short_path
-from townsim.errors import BudgetSpent, ModelUnavailable, TownsimError, UsageError, WorldError
+from townsim.errors import (
+    BudgetSpent,
+    ModelUnavailable,
+    StorageError,
+    TownsimError,
+    UsageError,
+    WorldError,
+)
 from townsim.orchestrator.reports import TickReport
 from townsim.orchestrator.simulation import Simulation
 from townsim.state.scene import Scene
@@ -37,8 +43,13 @@ def drive(prepare: Callable[[], Plan], *, pace: float, as_json: bool) -> int:
     `prepare` may run the user's code, so it is called once standard output has been settled.
     """
     display = _display(pace, as_json)
+    readied: list[Simulation] = []
     outcome = Outcome(story=Story(), models=Models())
     mistake = None
+
+    def ready(simulation: Simulation) -> None:
+        _ready(plan, display, simulation)
+        readied.append(simulation)
 
     def warn(message: str) -> None:
         outcome.story.warn(message)
@@ -52,10 +63,12 @@ def drive(prepare: Callable[[], Plan], *, pace: float, as_json: bool) -> int:
             outcome.budget = plan.spending.budget
             stack.callback(display.close)
             display.open(plan)
-            simulation = stack.enter_context(plan.start(partial(_ready, plan, display)))
+            simulation = stack.enter_context(plan.start(ready))
             _play(plan, simulation, display, outcome)
         except KeyboardInterrupt:
             outcome.reason = "interrupted."
+        except StorageError as error:
+            outcome.reason = str(error)
         except _Declined:
             outcome.reason = "declined, so no call was made."
         except UsageError as error:
@@ -64,6 +77,8 @@ def drive(prepare: Callable[[], Plan], *, pace: float, as_json: bool) -> int:
             mistake = str(error)
         finally:
             process.ignore_interrupts()
+    if readied and readied[0]._file.is_published and outcome.run_file is None:
+        outcome.run_file, outcome.carry_on = readied[0].path, _carry_on(plan, readied[0])
     if mistake is not None:
         _complain(mistake, outcome)
         return process.MISTAKE

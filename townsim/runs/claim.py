@@ -1,15 +1,21 @@
 """The lock that gives a run file one writer, and the reserve that it keeps for a full disk."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
 from pathlib import Path
 
-from townsim.errors import UsageError
+from townsim.errors import StorageError, TownsimError, UsageError
 
 RESERVE = 2**20
 """Bytes set aside, so that replies which arrive on a full disk still have somewhere to go."""
+
+
+def cannot_write(path: Path, error: OSError) -> TownsimError:
+    kind = StorageError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UsageError
+    return kind(f"{path} cannot be written: {error.strerror}.")
 
 
 class Claim:
@@ -30,7 +36,7 @@ class Claim:
             try:
                 descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o644)
             except OSError as error:
-                raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
+                raise cannot_write(path, error) from None
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

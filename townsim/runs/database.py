@@ -27,6 +27,32 @@ def connect(path: Path, *, write: bool) -> sqlite3.Connection:
     return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False, timeout=30)
 
 
+def beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def _connect_to_read(given: Path) -> sqlite3.Connection:
+    path = given.resolve()
+    if os.access(path.parent, os.W_OK):
+        # A writer that was killed as it opened or closed the file left a step to be undone.
+        return connect(path, write=beside(path, "-journal").exists() and os.access(path, os.W_OK))
+    db = connect(path, write=False)
+    try:
+        db.execute("PRAGMA user_version")
+    except sqlite3.Error as error:
+        db.close()
+        if error.sqlite_errorname not in ("SQLITE_CANTOPEN", "SQLITE_READONLY_DIRECTORY"):
+            raise
+        if beside(path, "-wal").exists():
+            raise UsageError(
+                f"{given} cannot be read in a read-only folder. Copy it and {path.name}-wal to "
+                "another."
+            ) from None
+        # SQLite would make a -wal file just to read. With none there, nobody is writing.
+        return sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True, isolation_level=None)
+    return db
+
+
 def create(path: Path) -> sqlite3.Connection:
     db = connect(path, write=True)
     schema = files("townsim.runs").joinpath("schema.sql").read_text(encoding="utf-8")
@@ -44,10 +70,10 @@ def create(path: Path) -> sqlite3.Connection:
 @contextmanager
 def reading(path: Path, *, thorough: bool = False) -> Iterator[sqlite3.Connection]:
     """A read-only view of the file as it is now, whatever a writer goes on to do."""
-    if not path.is_file():
-        raise UsageError(f"{path} is a folder." if path.is_dir() else f"there is no file {path}.")
+    if not os.path.isfile(path):
+        raise _missing(path)
     try:
-        with closing(connect(path, write=False)) as db:
+        with closing(_connect_to_read(path)) as db:
             db.execute("BEGIN")
             _check(db, path, thorough=thorough)
             yield db
@@ -77,6 +103,17 @@ def _check(db: sqlite3.Connection, path: Path, *, thorough: bool) -> None:
         raise _damaged(path, "its last page is incomplete")
     if thorough and (verdict := pragma("quick_check(1)")) != "ok":
         raise _damaged(path, verdict.splitlines()[-1])
+
+
+def _missing(path: Path) -> UsageError:
+    if path.is_dir():
+        return UsageError(f"{path} is a folder.")
+    if beside(path, "-new").exists():
+        return UsageError(
+            f"there is no file {path}: its run is still starting, or was killed before it began. "
+            "If so, start it again."
+        )
+    return UsageError(f"there is no file {path}.")
 
 
 def _not_ours(path: Path) -> UsageError:

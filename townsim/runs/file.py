@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import sqlite3
 import threading
@@ -14,10 +15,12 @@ from typing import Any
 
 import msgspec
 
-from townsim.errors import StorageError, UsageError
+from townsim.errors import StorageError, TownsimError, UsageError
 from townsim.runs import database
-from townsim.runs.claim import Claim
-from townsim.runs.database import PathLike, to_json
+from townsim.runs.claim import Claim, cannot_write
+from townsim.runs.database import PathLike, beside, to_json
+
+log = logging.getLogger("townsim.runs")
 
 _LIBRARIES = ("townsim", "cloudpickle", "networkx", "numpy", "openai", "pandas", "ray")
 _versions: dict[str, str] = {}
@@ -34,7 +37,20 @@ def versions() -> dict[str, str]:
 
 def _remove(path: Path, *suffixes: str) -> None:
     for suffix in suffixes:
-        path.with_name(path.name + suffix).unlink(missing_ok=True)
+        beside(path, suffix).unlink(missing_ok=True)
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what runs left that were killed as they started, and so had recorded nothing."""
+    for draft in folder.glob("*.db-new"):
+        path = draft.with_suffix(".db")
+        if beside(path, "-lock").exists():
+            with contextlib.suppress(TownsimError, OSError):
+                claim = Claim(path)
+                try:
+                    _remove(draft, "", "-journal")
+                finally:
+                    claim.release()
 
 
 class RunFile:
@@ -66,9 +82,11 @@ class RunFile:
             claim.clear()
             _remove(draft, "", "-journal")
             file = cls(path, claim, database.create(draft), draft)
-        except (OSError, sqlite3.Error) as error:
+        except BaseException as error:
+            _remove(draft, "", "-journal")
             claim.release()
-            _remove(draft, "")
+            if not isinstance(error, OSError | sqlite3.Error):
+                raise
             raise StorageError(f"{path} could not be created: {error}.") from None
         file._new_folders = new_folders
         file.set(created=time.strftime("%Y-%m-%dT%H:%M:%S%z"), versions=versions())
@@ -82,7 +100,7 @@ class RunFile:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise UsageError(f"{given} cannot be written: {error.strerror}.") from None
+            raise cannot_write(given, error) from None
         claim = Claim(path)
         if path.exists() and not overwrite:
             claim.release()
@@ -93,6 +111,7 @@ class RunFile:
 
     @classmethod
     def _fresh(cls, stem: str) -> tuple[Path, Claim]:
+        _sweep(Path("runs"))
         name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
         for count in itertools.count(1):
             path = Path("runs", f"{name}.db" if count == 1 else f"{name}-{count}.db")
@@ -127,6 +146,10 @@ class RunFile:
             raise
         return file
 
+    @property
+    def is_published(self) -> bool:
+        return self._draft is None
+
     def publish(self) -> None:
         assert self._draft is not None
         self.commit()
@@ -143,13 +166,20 @@ class RunFile:
     def _share(self) -> None:
         """Let others read while we write. A commit survives our death with no wait for the disk."""
         try:
+            self.db.execute("PRAGMA busy_timeout = 5000")
             self.db.execute("PRAGMA journal_mode = WAL")
+            self.db.execute("PRAGMA busy_timeout = 30000")
             self.db.execute("PRAGMA synchronous = NORMAL")
             self.db.execute("SELECT count(*) FROM settings").fetchall()
         except sqlite3.Error as error:
             raise self._failure(error) from None
 
     def _failure(self, error: sqlite3.Error) -> StorageError:
+        if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+            return StorageError(
+                f"{self.path} is held by another program, such as a replay or a database browser. "
+                "Close that, then resume."
+            )
         return StorageError(f"{self.path} could not be written: {error}. Make room, then resume.")
 
     def put(self, table: str, *rows: Sequence[Any]) -> None:
@@ -190,6 +220,19 @@ class RunFile:
         with self.lock:
             return database.settings_of(self.db)
 
+    def _fold(self) -> None:
+        """Back to one file, unless a reader is in the way or there is no room."""
+        self.db.execute("PRAGMA busy_timeout = 200")
+        _, pages, folded = self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if folded < pages:
+            log.warning(
+                "Another program is reading %s, so the end of the run is still in %s-wal. "
+                "Keep the two together.",
+                self.path,
+                self.path.name,
+            )
+        self.db.execute("PRAGMA journal_mode = DELETE")
+
     def close(self) -> None:
         with self.lock:
             if self._closed or os.getpid() != self._owner:
@@ -198,10 +241,8 @@ class RunFile:
             if self._draft is None:
                 with contextlib.suppress(StorageError):
                     self.commit()
-                # Back to one file, unless a reader is in the way or there is no room.
                 with contextlib.suppress(sqlite3.Error):
-                    self.db.execute("PRAGMA busy_timeout = 200")
-                    self.db.execute("PRAGMA journal_mode = DELETE")
+                    self._fold()
             self.db.close()
             if self._draft is not None:
                 _remove(self._draft, "", "-journal")
