@@ -9,7 +9,7 @@ import pytest
 from barter import Fair, scripted
 
 import townsim
-from townsim import Budget, BudgetSpent, Run, Simulation
+from townsim import Budget, BudgetSpent, Run, Runtime, Simulation
 
 OTHER = os.environ.get("TOWNSIM_TEST_OTHER_PYTHON")
 pytestmark = pytest.mark.skipif(
@@ -41,3 +41,24 @@ def test_a_run_with_an_agent_s_function_ends_the_same_on_another_python():
     )
     assert (done.stderr, done.stdout) == ("", f"{unbroken.state_hash} {unbroken.failed_cells}\n")
     assert Simulation.replay("a.db", backend="process").ok
+
+
+def test_an_injected_lambda_that_is_lost_is_named():
+    with Runtime("process", path="a.db") as rt:
+        rt.inject("double", lambda x: 2 * x)
+        rt.inject("prices", [1, 2])
+    done = python(OTHER, "import townsim; print(townsim.Runtime('process', path='a.db').names)")
+    assert done.stdout == "['prices']\n"
+    assert "restored without double: it holds functions that were saved by Python" in done.stderr
+
+
+def test_a_script_s_world_is_named_and_serves_once_it_is_given_again():
+    script = (
+        "from townsim import Simulation, World\n"
+        "class Meadow(World):\n"
+        "    def step(self): pass\n"
+        "print(Simulation{}, backend='process').run(1).ticks)"
+    )
+    assert python(sys.executable, script.format("(Meadow, out='a.db'")).stdout == "1\n"
+    assert "Meadow came from a script" in python(OTHER, script.format(".resume('a.db'")).stderr
+    assert python(OTHER, script.format(".resume('a.db', world=Meadow")).stdout == "2\n"

@@ -56,6 +56,8 @@ def redo(
     if imposed.failure is not None:
         imposed.failure.kind = Differs.__name__
         imposed.failure.stopped = True
+    elif outcome is not None and outcome.failure and outcome.failure.kind != Overruled.__name__:
+        imposed.failure = outcome.failure  # so that the user can be told why
     return imposed, False
 
 

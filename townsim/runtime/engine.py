@@ -32,6 +32,18 @@ class _LostAgain(Exception):
     """The kernel was lost while it was being rebuilt."""
 
 
+def _unloadable(entry: p.Message, failure: p.Failure) -> str:
+    assert isinstance(entry, p.Define)
+    if entry.classes is None or entry.classes.python in ("", p.PYTHON):
+        return f"its code could not be loaded: {failure.message}"
+    names = ", ".join(name.rpartition(":")[2] for name in entry.names)
+    return (
+        f"the code of {names} came from a script or a notebook, so it is stored as bytecode of "
+        f"Python {entry.classes.python}. Use that Python, or open the file from a program that "
+        "defines them too (for a simulation, with world=)."
+    )
+
+
 class Engine:
     def __init__(self, backend: Backend, limits: Limits, journal: Journal) -> None:
         self.backend = backend
@@ -225,9 +237,9 @@ class Engine:
     def _rebuild(self, plan: Plan) -> None:
         self.backend.restart()
         jobs = [self._job(x.number, p.decode_entry(x.encoded)) for x in plan.definitions]
-        for outcome in self._must_run(jobs):
+        for job, outcome in zip(jobs, self._must_run(jobs), strict=True):
             if outcome.failure is not None:
-                raise _Unusable(f"its code could not be loaded: {outcome.failure.message}")
+                raise _Unusable(_unloadable(job.message, outcome.failure))
         if plan.snapshot is not None:
             [outcome] = self._must_run([self._job(0, p.Restore(plan.snapshot))])
             if outcome.failure is not None:
@@ -256,7 +268,10 @@ class Engine:
             failure = outcome.failure
             if failure is not None and failure.kind == Differs.__name__:
                 raise _Unusable(failure.message)
-            if not outcome.finished:
+            if failure and not outcome.finished and isinstance(logged.entry, p.Inject):
+                name = logged.entry.name
+                log.warning("The runtime was restored without %s: %s", name, failure.message)
+            elif not outcome.finished:
                 log.warning(
                     "Entry %d (%s) gave another result while the runtime was restored%s. "
                     "Entities have the first result; variables and plain objects may not.",
