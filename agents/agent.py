@@ -11,8 +11,10 @@ from townsim.agents.ledger import Ledger, check_model
 from townsim.agents.memory import Memory
 from townsim.agents.mind import Manner
 from townsim.agents.model import Model, Usage
+from townsim.agents.skills.giving import Skills, give_skills
 from townsim.agents.task import Task, Thinker, check_count
 from townsim.errors import UsageError
+from townsim.runs.database import PathLike
 from townsim.runs.lasting import Runtime
 from townsim.runtime.blocking import block_on
 from townsim.runtime.bridges import Tools, bridge_of, unboxed_tools
@@ -36,6 +38,7 @@ class Agent:
 
     To give it a character or variables, open that session first: `runtime.session(name, me=...)`.
     Its cells call each of `tools` as `tools.name(...)`, and the function runs in this process.
+    `skills` are folders that it may activate, and it saves new ones in `skill_folder`.
     `context` is the model's window in tokens, and `budget` limits all its tasks together.
     """
 
@@ -47,6 +50,8 @@ class Agent:
         runtime: Runtime,
         instructions: str = "",
         tools: Tools = (),
+        skills: Skills = (),
+        skill_folder: PathLike | None = None,
         interface: Interface = "auto",
         context: int = 32_000,
         memory: Memory | None = None,
@@ -68,6 +73,7 @@ class Agent:
         self.runtime = runtime
         self.session = runtime.session(name)
         self.max_steps = max_steps
+        give_skills(runtime._link, name, skills, skill_folder)
         if functions:
             runtime._link.switchboard.connect(bridge_of("tools", functions, "Tools", "", name))
         self._thinker = Thinker(self.session, manner, self._ledger)

@@ -13,6 +13,7 @@ from townsim.agents.ledger import Ledger
 from townsim.agents.memory import Memory
 from townsim.agents.mind import Manner
 from townsim.agents.model import Request, Usage
+from townsim.agents.skills.giving import Skills, allow_saving, give_skills
 from townsim.agents.task import check_count
 from townsim.errors import UsageError
 from townsim.kernel import protocol as p
@@ -72,6 +73,8 @@ class Simulation:
         model: ModelChoice = None,
         seed: int = 0,
         settings: Mapping[str, Any] | None = None,
+        skills: Skills = (),
+        skill_folder: PathLike | None = None,
         interface: Interface = "auto",
         context: int = 8_000,
         memory: Memory | None = None,
@@ -104,6 +107,7 @@ class Simulation:
             file.set(planned_ticks=0, backend=backend)
             file.commit()
             self._attach(casting, budget, memory, backend, address, access)
+            give_skills(self._link, None, skills, skill_folder)
             self._set_up(world, agents, fields)
             self._arrive()
             on_ready(self)
@@ -124,6 +128,7 @@ class Simulation:
         packages: Iterable[str] = (),
         workspace: PathLike | None = None,
         guard: Guard | None = None,
+        skill_folder: PathLike | None = None,
     ) -> Self:
         """Reopen a run where it stopped. This runs the code in the file.
 
@@ -135,6 +140,7 @@ class Simulation:
         with sim._opening(RunFile.reopen(path, "simulation")):
             sim._attach(casting, budget, memory, backend, address, access, world)
             sim._arrive()
+            allow_saving(sim._link, None, skill_folder)
             on_ready(sim)
         return sim
 
@@ -157,6 +163,7 @@ class Simulation:
         packages: Iterable[str] = (),
         workspace: PathLike | None = None,
         guard: Guard | None = None,
+        skill_folder: PathLike | None = None,
     ) -> Self:
         """Branch a run from the end of a tick, and run the code in `do` there as the orchestrator.
 
@@ -170,6 +177,7 @@ class Simulation:
         with sim._opening(branch(path, tick, out, overwrite=overwrite)):
             sim._attach(casting, budget, memory, backend, address, access, world)
             sim._arrive()
+            allow_saving(sim._link, None, skill_folder)
             sim._inherit()
             for code in cells:
                 if (error := sim.runtime.execute(code).error) is not None:

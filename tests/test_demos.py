@@ -84,3 +84,15 @@ def test_the_analysis_gives_native_objects_from_a_prompt_that_does_not_grow(monk
 
 def test_the_long_document_is_searched_from_code():
     assert "Found: [1871, 1902, 1958]" in output_of("long_document.py")
+
+
+def test_a_skill_is_used_and_a_saved_one_serves_a_later_run():
+    output = output_of("skill.py")
+    assert "packer (finished): 9.5" in output
+    assert "editor (finished): 'storm-over-brindle'" in output
+
+
+def test_an_mcp_servers_rows_are_counted_in_code():
+    output = output_of("mcp_tools.py")
+    assert "2000 loans" in output
+    assert "clerk (finished): 'Harbour'" in output

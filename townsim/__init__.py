@@ -43,6 +43,9 @@ if TYPE_CHECKING:
     from townsim.kernel.guard.rules import RegexRule as RegexRule
     from townsim.kernel.guard.rules import Rule as Rule
     from townsim.kernel.limits import Limits as Limits
+    from townsim.kernel.skills.exports import Function as Function
+    from townsim.kernel.skills.exports import Type as Type
+    from townsim.kernel.skills.exports import Variable as Variable
     from townsim.orchestrator.replay import Difference as Difference
     from townsim.orchestrator.replay import Replay as Replay
     from townsim.orchestrator.reports import Summary as Summary
@@ -94,6 +97,7 @@ _EXPORTS = {
     "kernel.guard.policy": ["Guard"],
     "kernel.guard.rules": ["AttributeRule", "FunctionRule", "ImportRule", "RegexRule", "Rule"],
     "kernel.limits": ["Limits"],
+    "kernel.skills.exports": ["Function", "Type", "Variable"],
     "orchestrator.replay": ["Difference", "Replay"],
     "orchestrator.reports": ["Summary", "TickReport"],
     "orchestrator.simulation": ["Simulation"],

@@ -88,13 +88,14 @@ class CellRun:
     def _mark(self) -> None:
         """Where a failure goes back to."""
         self._before, self._count = self.session.namespace.copy(), self.session.count
-        self._keeper = Keeper(self.cells.sessions, self.session, self.runner.limits.snapshot)
+        self._skills = self.session.skills, self.session.descriptions
+        self.keeper = Keeper(self.cells.sessions, self.session, self.runner.limits.snapshot)
 
     def _begin_segment(self, txn: Transaction) -> None:
         if self.cell.sealed:
             self._moves = Moves(self.runner, self.session, txn)
             self._moves.make_earlier()
-        self._keeper.reach(self._names)
+        self.keeper.reach(self._names)
         self.cells.count(self.session)
 
     def _work(self, txn: Transaction) -> None:
@@ -111,7 +112,7 @@ class CellRun:
         self._check(txn)
 
     def _check(self, txn: Transaction) -> None:
-        self._changed = self._keeper.check(sealed=self.cell.sealed)
+        self._changed = self.keeper.check(sealed=self.cell.sealed)
         if self.cells.sessions.read_only and not self.session.rights.trusted:
             fixed = read_only_parts(self.cells.sessions)
             for record, _ in txn.touched:
@@ -137,14 +138,14 @@ class CellRun:
         failure = outcome.failure
         if failure is not None and failure.kind != p.OVERRULED:
             self._undo(stopped=failure.stopped)
-        self._unprotected |= self._keeper.unprotected
+        self._unprotected |= self.keeper.unprotected
         outcome.unprotected = list(self._unprotected)
         if failure is None:
             self._keep_moves()
             if self.answer:
                 outcome.finished, session.namespace[p.ANSWER] = True, self.answer[0]
         else:
-            doubts = (f"{name} ({why})" for name, why in self._keeper.unprotected.items())
+            doubts = (f"{name} ({why})" for name, why in self.keeper.unprotected.items())
             left = aftermath(
                 stopped=failure.stopped, called_out=self._calls > 0, unprotected=doubts
             )
@@ -166,11 +167,19 @@ class CellRun:
 
     def _undo(self, *, stopped: bool) -> None:
         """A stopped segment leaves no trace, since a restored kernel will not run it again."""
-        self._changed = self._keeper.roll_back(own_too=stopped)
+        self._changed = self.keeper.roll_back(own_too=stopped)
         if stopped:
             self.session.namespace.clear()
             self.session.namespace.update(self._before)
             self.session.count = self._count
+            self.session.skills, self.session.descriptions = self._skills
+
+    def source_of(self, name: str) -> str:
+        """The cell that set a variable, which may be this one."""
+        if self.session.namespace[name] is not self._before.get(name, _ABSENT):
+            return self.cell.source
+        origin = self.session.origins.get(name)
+        return "" if origin is None else origin.source
 
     def _keep_moves(self) -> None:
         if self._moves is not None:
@@ -192,7 +201,7 @@ class CellRun:
     def _note_changes(self, effects: ChangeSet) -> None:
         session, entry, origin = self.session, self.runner.entry, None
         self.cells.sessions.note_changed(session, self._changed, entry)
-        for name in (*self._names, *self._keeper.names):
+        for name in (*self._names, *self.keeper.names):
             if session.namespace.get(name, _ABSENT) is not self._before.get(name, _ABSENT):
                 if origin is None:
                     me = viewer_of(session.rights)
@@ -221,16 +230,16 @@ class CellRun:
         self._sure = p.Plans(list(self.plans.memories))
         self._keep_moves()
         self._note_changes(outcome.effects)
-        self._unprotected |= self._keeper.unprotected
+        self._unprotected |= self.keeper.unprotected
         self._changed = set()
         outcome.value = p.CallOut(self.number, calls)
         answer = self.stack.wait(outcome)
         # The cell can go on with any object that it had reached, however its names are bound now.
-        earlier = self._keeper
+        earlier = self.keeper
         self._mark()
         self.runner.begin_segment(txn, self.segments)
         self._begin_segment(txn)
-        self._keeper.follow(earlier)
+        self.keeper.follow(earlier)
         pairs = zip(requests, answer.results, strict=True)
         return [incoming(request, result, self.cells.transfer, txn) for request, result in pairs]
 

@@ -23,6 +23,7 @@ from townsim.kernel.questions import ASK
 from townsim.kernel.runner import Runner, active
 from townsim.kernel.seeding import seed_numpy
 from townsim.kernel.sessions import Session, Sessions
+from townsim.kernel.skills.helpers import SkillHelpers
 from townsim.kernel.transfer import Transfer
 from townsim.state.rights import authority
 
@@ -43,12 +44,13 @@ class Cells:
                 DEFER: defer,
                 AWAITABLE: awaitable,
                 **Helpers(self.own_cell).builtins(),
+                **SkillHelpers(self).builtins(),
             },
             warden,
         )
         self.transfer = Transfer(runner.store, self.sessions)
         self.waiting: dict[int, CellRun] = {}
-        self._describer = Describer(runner.store, self.sessions)
+        self.describer = Describer(runner.store, self.sessions)
         # Freeing a stack would run its `finally` blocks, with no clock and no transaction.
         self._abandoned: list[CellRun] = []
 
@@ -86,13 +88,16 @@ class Cells:
             self.waiting[run.number] = run
         return outcome
 
-    def compile(self, source: str, session: Session) -> CodeType:
+    def compile(self, source: str, session: Session | None) -> CodeType:
+        """With no session, it is checked as code that has no variables yet."""
         if len(source) > (most := self.runner.limits.code):
             raise Refused(
                 f"the cell has {len(source):,} characters, and the limit is {most:,}. "
                 "Send it in parts, and compute data instead of writing it out."
             )
-        check = self.warden.gate.check_for(session.namespace, self.sessions.shared)
+        check = self.warden.gate.check_for(
+            session.namespace if session else {}, self.sessions.shared
+        )
         return compile_cell(source, check)
 
     def abandon(self, number: int) -> None:
@@ -105,7 +110,7 @@ class Cells:
         names = (name for name in names_in(code) if name[0].isupper())
         wanted = [name for name in names if name not in namespace and name not in session.builtins]
         if wanted:
-            classes = self._describer.classes(session)
+            classes = self.describer.classes(session)
             namespace.update((name, classes[name]) for name in wanted if name in classes)
 
     def reveal(self, entry: p.Reveal) -> p.Outcome:
@@ -162,10 +167,13 @@ class Cells:
     def _import(self, *args: Any, **kwargs: Any) -> Any:
         had_numpy = "numpy" in sys.modules
         module = self.warden.gate.import_(*args, **kwargs)
+        self.imported(had_numpy)
+        return module
+
+    def imported(self, had_numpy: bool) -> None:
         self.warden.prepare_libraries()
         if not had_numpy:
             seed_numpy(self.runner.drawn)
-        return module
 
 
 def _ask(text: str, full: bool, value: Any, attribute: str = "") -> None:

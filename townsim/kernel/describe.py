@@ -66,8 +66,11 @@ def name_line(name: str, value: Any, description: str) -> str:
     description = " ".join(description.split())
     if isinstance(value, Unchanging):
         return "\n".join(commented(*line) for line in value.prompt_lines(name))
+    if isinstance(value, type) and issubclass(value, Enum) and name == value.__name__:
+        return commented(_value_type_text(value), description)
     if is_function(value) or isinstance(value, type):
         keyword = "class" if isinstance(value, type) else "def"
+        keyword = "async def" if inspect.iscoroutinefunction(value) else keyword
         return commented(
             f"{keyword} {callable_text(name, value)}", description or summary_of(value)
         )
@@ -207,6 +210,7 @@ class Describer:
             for name, description in session.descriptions.items()
             if name in session.namespace and not (name == "me" and me is not None)
         )
+        lines.extend(self.sessions.shelf.prompt_lines(session.name, session.plays))
         mine = None if me is None else type(me)
         classes = self._entity_classes(session)
         key = (classes, mine, session.rights.trusted)

@@ -8,10 +8,11 @@ from typing import Any
 
 from townsim.kernel.describe import summary_of
 from townsim.kernel.offers import json_schema
-from townsim.kernel.protocol import Offer, Parameter
+from townsim.kernel.protocol import Offer, Parameter, Skill
 from townsim.kernel.proxies import Bridged, Tool
 from townsim.kernel.sessions import Session, Sessions
-from townsim.state.arguments import TypeCheck
+from townsim.state.arguments import TypeCheck, type_text
+from townsim.state.rights import has_author
 from townsim.state.storage import is_entity
 
 MAX_METHODS = 30
@@ -36,7 +37,11 @@ def _callables(name: str, value: Any) -> Iterator[tuple[str, str, Any]]:
 
 
 def _schema(hint: Any, function: Any) -> dict[str, Any] | None:
-    if isinstance(hint, str):  # quoted, or a bridge's, which is known by its text alone
+    plain = getattr(function, "__func__", function)
+    if has_author(plain) or has_author(inspect.unwrap(plain)):
+        # No rule has looked inside the quotes of an agent's annotation, so it is never run.
+        hint = _TYPES.get(type_text(hint).partition("[")[0], Any)
+    elif isinstance(hint, str):  # quoted, or a bridge's, which is known by its text alone
         try:
             hint = eval(hint, dict(getattr(function, "__globals__", _SCOPE)))
         except Exception:
@@ -66,4 +71,19 @@ def function_offers(sessions: Sessions, session: Session) -> list[Offer]:
     found = (
         x for name, value in (sessions.shared | given).items() for x in _callables(name, value)
     )
-    return [offer for offer in (_offer(*each) for each in found) if offer is not None]
+    offers = [offer for offer in (_offer(*each) for each in found) if offer is not None]
+    return [*offers, *_skill_offers(sessions, session)]
+
+
+def _skill_offers(sessions: Sessions, session: Session) -> Iterator[Offer]:
+    def one_of(parameter: str, skills: list[Skill]) -> Parameter:
+        return Parameter(parameter, {"type": "string", "enum": [s.name for s in skills]}, True)
+
+    offered = list(sessions.shelf.offered(session.name, session.plays).values())
+    if offered:
+        about = " ".join(f"{skill.name!r}: {skill.description}" for skill in offered)
+        doc = f"Get the instructions and tools of a skill that suits your task. {about}"
+        yield Offer("activate_skill", doc, [one_of("name", offered)], "")
+    if active := [skill for skill in offered if session.active(skill) and skill.files]:
+        parameters = [one_of("skill", active), Parameter("path", {"type": "string"}, True)]
+        yield Offer("read_skill_file", "Read a file of an active skill.", parameters, "")

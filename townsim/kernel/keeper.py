@@ -111,6 +111,13 @@ class Keeper:
         for name, value in own:
             self.save(name, value, shared=False)
 
+    def reach_shared(self, names: Iterable[str]) -> None:
+        """For code with globals of its own, from which no variable hides a shared name."""
+        shared, names = self.sessions.shared, list(names)
+        for name in names if _REACH_ALL.isdisjoint(names) else shared:
+            if name in shared:
+                self.save(name, shared[name], shared=True)
+
     def save(self, root: str, value: Any, *, shared: bool) -> None:
         if id(value) in self._seen:
             return
@@ -149,6 +156,8 @@ class Keeper:
             self.reach(names)
         # A function that was sent by value has globals of its own, which are part of it.
         if scope is not self.session.namespace and scope.get("__spec__", self) is self:
+            if scope.get("__builtins__") is self.session.builtins:
+                self.reach_shared(names)
             for name in scope.keys() & names:
                 self.save(root, scope[name], shared=shared)
 

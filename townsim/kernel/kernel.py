@@ -66,6 +66,8 @@ class Kernel:
             p.Cell: self.cells.run,
             p.Answer: self.cells.answer,
             p.Bridge: self._bridge,
+            p.OfferSkills: self._offer_skills,
+            p.SkillSaved: lambda entry: self._outside(lambda: self.sessions.shelf.spread(entry)),
             p.Reveal: self.cells.reveal,
             p.RefCell: self._ref_cell,
             p.Define: self._define,
@@ -120,6 +122,7 @@ class Kernel:
 
     def _define(self, entry: p.Define) -> p.Outcome:
         in_host = self.store.in_host
+        self.sessions.shelf.stock(entry.skills)
         if in_host and vars(entry).get("from_this_host"):
             return p.Outcome()
         return self._outside(
@@ -157,6 +160,10 @@ class Kernel:
         self._bind(session, entry, proxy_for(entry))
         self.sessions.can_call_out = True
         return p.Outcome()
+
+    def _offer_skills(self, entry: p.OfferSkills) -> p.Outcome:
+        self.sessions.can_call_out |= bool(entry.folder)
+        return self._outside(lambda: self.sessions.shelf.offer(entry))
 
     def _bind(self, session: Session | None, entry: p.Inject | p.Bridge, value: Any) -> None:
         sessions, key = self.sessions, (entry.session or "", entry.name)
@@ -320,7 +327,7 @@ class Kernel:
         def work(txn: Transaction) -> None:
             txn.recording = False
             snapshots.restore_entities(self.store, query.snapshot, txn)
-            snapshots.restore_objects(self.transfer, query.snapshot)
+            snapshots.restore_objects(self.transfer, query.snapshot, self.cells.imported)
 
         return self._orchestrate(work)
 

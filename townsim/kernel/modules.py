@@ -94,14 +94,18 @@ def _parent_attribute(name: str) -> tuple[ModuleType | None, object]:
     return parent, vars(parent).get(child) if parent else None
 
 
+def known_keys() -> list[str]:
+    keys = (*API_KEYS, os.environ.get("OPENAI_API_KEY", ""))
+    return [key for key in keys if len(key) >= _SHORTEST_KEY]
+
+
 def read_source(path: str) -> str | None:
     try:
         text = importlib.util.decode_source(Path(path).read_bytes())
     except (OSError, SyntaxError, UnicodeDecodeError):
         return None
-    for key in (*API_KEYS, os.environ.get("OPENAI_API_KEY", "")):
-        if len(key) >= _SHORTEST_KEY:
-            text = text.replace(key, "<key removed>")
+    for key in known_keys():
+        text = text.replace(key, "<key removed>")
     return text
 
 

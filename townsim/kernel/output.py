@@ -19,6 +19,7 @@ KEPT_AS = "last_output"
 """The variable that holds the output of a cell that printed too much to be shown."""
 MAX_KEPT = 1_000_000
 """Characters in that variable."""
+_SURELY_A_COPY = 200
 
 
 class Capture(io.TextIOBase):
@@ -33,10 +34,20 @@ class Capture(io.TextIOBase):
         self._parts: list[str] = []
         self._held = 0
         self._dropped = 0
+        self._attached: dict[str, str] = {}
+
+    def attach(self, value: str, text: str) -> None:
+        """Show `text` whole at the end. It holds `value`, so printing that too adds nothing."""
+        self._attached[text] = value
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        for value in self._attached.values():
+            for form in (repr(value), value) if value else ():
+                text = (
+                    text.replace(form, "") if len(value) > _SURELY_A_COPY or text == form else text
+                )
         self._parts.append(text)
         self._held += len(text)
         if self._held > 2 * self._limit:
@@ -69,6 +80,13 @@ class Capture(io.TextIOBase):
         return _clean(head + (_gap(self._dropped) if self._dropped else "") + tail)
 
     def text(self) -> str:
+        if not self._attached:
+            return self._capped()
+        return (
+            "\n".join(filter(None, [self._capped().rstrip(), *map(_clean, self._attached)])) + "\n"
+        )
+
+    def _capped(self) -> str:
         if not self._parts:
             return ""
         text, half = "".join(self._squeeze()), self._shown // 2

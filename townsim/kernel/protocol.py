@@ -58,6 +58,23 @@ class Source(Data):
     """Whether the file has changed since the run began, and so perhaps since it was imported."""
 
 
+class Skill(Data):
+    digest: str
+    name: str
+    description: str
+    instructions: str
+    files: dict[str, bytes] = {}
+    untrusted: bool = False
+    """Whether an agent may have written its code, which is then checked and run like a cell."""
+
+
+class SkillOffer(Data):
+    digests: dict[str, str] = {}
+    """By the skill's name."""
+    folder: str = ""
+    """Where the host keeps the skills that are saved."""
+
+
 class Config(Data):
     seed: int
     limits: Limits
@@ -80,6 +97,22 @@ class Define(Entry, dict=True):
     """What `classes` holds."""
     replaces: bool = False
     """Whether this is newer code for a run that had begun, to be loaded ahead of the older."""
+    skills: list[Skill] = []
+
+
+class OfferSkills(Entry):
+    """Add to the skills of a session, or of all the characters of a simulation."""
+
+    session: str | None
+    digests: list[str] = []
+    folder: str = ""
+
+
+class SkillSaved(Entry):
+    """Offer a new skill to all who have the same folder as this session."""
+
+    session: str | None
+    digest: str
 
 
 class Inject(Entry):
@@ -410,6 +443,7 @@ class Snapshot(Tagged):
     versions: dict[str, int] = {}
     read_only: list[tuple[str, str]] = []
     can_call_out: bool = False
+    skills: dict[str, SkillOffer] = {}
     lost: list[tuple[str, str]] = []
     """The session (empty if shared) and name of each variable that could not be saved."""
     packages: list[str] = []
@@ -430,6 +464,8 @@ AnyEntry = (
     Define
     | Inject
     | Bridge
+    | OfferSkills
+    | SkillSaved
     | Answer
     | OpenSession
     | CloseSession

@@ -9,7 +9,8 @@ from typing import Any
 from townsim.errors import UsageError
 from townsim.kernel.guard.rules import PREIMPORTED
 from townsim.kernel.guard.warden import Warden
-from townsim.kernel.protocol import ORCHESTRATOR, Origin
+from townsim.kernel.protocol import ORCHESTRATOR, Origin, Skill
+from townsim.kernel.skills.shelf import Activation, Shelf
 from townsim.state.rights import CELL_MODULE, Rights, claim, disclaim
 from townsim.state.storage import Encoded, EntityBase, is_entity
 
@@ -48,8 +49,15 @@ class Session:
         self.origins: dict[str, Origin] = {}
         self.versions: dict[str, int] = {}
         """The entry that last set or changed each variable."""
+        self.skills: dict[str, Activation] = {}
+        """The active ones, by name."""
         if not rights.trusted:
             claim(self.builtins, rights)
+
+    def active(self, skill: Skill) -> Activation | None:
+        """Not an earlier version of it."""
+        found = self.skills.get(skill.name)
+        return found if found is not None and found.digest == skill.digest else None
 
     def variables(self) -> dict[str, Any]:
         return {k: v for k, v in self.namespace.items() if k not in ("__name__", "__builtins__")}
@@ -58,7 +66,7 @@ class Session:
         for name in self.variables():
             del self.namespace[name]
         self.descriptions, self.notices, self.moves = {}, [], []
-        self.origins, self.versions = {}, {}
+        self.origins, self.versions, self.skills = {}, {}, {}
         if self.rights.me is not None:
             self.give("me", self.rights.me, "")
 
@@ -84,6 +92,7 @@ class Sessions:
         self.fixed: dict[int, tuple[str, Any]] | None = None
         """The parts of those objects by id, once they have been looked for."""
         self.can_call_out = False
+        self.shelf = Shelf()
         self.all: dict[str, Session] = {}
         self._retired: list[Session] = []
         self.open(Rights(ORCHESTRATOR, trusted=True))
@@ -104,6 +113,8 @@ class Sessions:
             session.rights.me = None
             session.namespace.clear()
             session.builtins.clear()
+            session.skills = {}
+            self.shelf.offers.pop(name, None)
             self._retired.append(session)
 
     def share(self, name: str, value: Any, description: str = "") -> None:
@@ -127,5 +138,6 @@ class Sessions:
         return list({**session.variables(), **self.shared})
 
     def release(self) -> None:
+        self.shelf.close()
         for session in (*self.all.values(), *self._retired):
             disclaim(session.builtins)

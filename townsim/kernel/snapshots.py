@@ -1,5 +1,6 @@
 """Saves all that a kernel holds, and puts it back in a new one."""
 
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -20,6 +21,7 @@ from townsim.kernel.protocol import (
 )
 from townsim.kernel.proxies import Bridged, Rows, Tool, proxy_for
 from townsim.kernel.sessions import Session, Sessions
+from townsim.kernel.skills import keeping
 from townsim.kernel.transfer import Transfer, fill
 from townsim.state.decoding import Decoder
 from townsim.state.rights import Rights
@@ -39,6 +41,7 @@ class _Saver(Pickler):
         sessions = transfer.sessions
         self._homes = {id(s.namespace): later("namespace", s.name) for s in sessions.all.values()}
         self._helpers = {id(helper): name for name, helper in sessions.helpers.items()}
+        self._skills = keeping.SkillPickling(self, sessions)
 
     def entity_number(self, entity: EntityBase) -> int:
         if record_of(entity).store is self.store:
@@ -73,7 +76,7 @@ class _Saver(Pickler):
                 path = path_to(node)
                 if path is not None:
                     return hook("container", node.record.entity, node.field, path)
-        return None
+        return self._skills.recipe(obj)
 
 
 def save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
@@ -82,7 +85,7 @@ def save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
         _SHARED: dict(sessions.shared),
         _KEPT: dict(transfer.kept),
         _FUNCTIONS: dict(transfer.functions),
-        **{name: session.variables() for name, session in sessions.all.items()},
+        **{name: s.variables() | keeping.activations(s) for name, s in sessions.all.items()},
     }
     lost = []
     try:
@@ -114,6 +117,7 @@ def save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
         versions=dict(sessions.versions),
         read_only=sorted(sessions.read_only),
         can_call_out=sessions.can_call_out,
+        skills=dict(sessions.shelf.offers),
         lost=lost,
         packages=sorted(sessions.warden.implied),
     )
@@ -168,7 +172,9 @@ def restore_entities(store: Store, snapshot: Snapshot, txn: Transaction) -> None
         txn.undo.clear()
 
 
-def restore_objects(transfer: Transfer, snapshot: Snapshot) -> None:
+def restore_objects(
+    transfer: Transfer, snapshot: Snapshot, imported: Callable[[bool], None]
+) -> None:
     store, sessions = transfer.store, transfer.sessions
     sessions.warden.imply(snapshot.packages)
     for saved in snapshot.sessions:
@@ -184,7 +190,9 @@ def restore_objects(transfer: Transfer, snapshot: Snapshot) -> None:
         helper=sessions.helpers.__getitem__,
         module=sessions.warden.gate.module,
         namespace=lambda name: sessions[name].namespace,
+        **keeping.hooks(sessions, imported),
     ).load()
+    sessions.shelf.offers = dict(snapshot.skills)
     for name, value in groups.pop(_SHARED).items():
         sessions.share(name, value, snapshot.descriptions[name])
     sessions.versions, sessions.read_only = dict(snapshot.versions), set(snapshot.read_only)
@@ -193,7 +201,7 @@ def restore_objects(transfer: Transfer, snapshot: Snapshot) -> None:
     functions: dict[str, FunctionType] = groups.pop(_FUNCTIONS)
     transfer.list_functions(functions)
     for name, values in groups.items():
-        sessions[name].namespace.update(values)
+        sessions[name].namespace.update(keeping.reactivate(sessions[name], values))
     for group, name in snapshot.lost:
         told = sessions.all.values() if not group else [sessions.all.get(group)]
         for session in filter(None, told):

@@ -33,7 +33,8 @@ _KEPT = {
 _LATER_REPLIES = "SELECT tick, agent, number, digest, reply FROM calls WHERE tick > :tick"
 _LATER_EDITS = (
     "SELECT tick, message FROM entries WHERE number > :entry AND error IS NULL AND kind IN "
-    "('Define', 'Inject', 'Bridge', 'OpenSession', 'CloseSession', 'RefCell', 'Cell') "
+    "('Define', 'Inject', 'Bridge', 'OpenSession', 'CloseSession', 'RefCell', 'Cell', "
+    "'OfferSkills') "
     "ORDER BY number"
 )
 

@@ -107,6 +107,7 @@ class Runtime(BaseRuntime):
             number = journal.last_number + 1
             journal.replacement = Logged(number, replacement, p.encode(replacement), p.Outcome())
         definitions = [x.entry for x in stored if isinstance(x.entry, p.Define)]
+        link.skills_sent.update(skill.digest for entry in definitions for skill in entry.skills)
         cargo.modules_sent.update(source.name for entry in definitions for source in entry.modules)
         cargo.manifest.modules.update(x.name for entry in definitions for x in entry.modules)
         cargo.manifest.stored.update(name for entry in definitions for name in entry.names)

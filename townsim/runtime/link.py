@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_origin
 
 from townsim.errors import CellFailed, LawBroken, Refused, TownsimError, UsageError, WrongType
 from townsim.kernel import protocol as p
+from townsim.kernel.guard.policy import Grants
 from townsim.runtime.cargo import Cargo
 from townsim.runtime.engine import Engine
 from townsim.runtime.journal import Logged
@@ -53,8 +54,10 @@ def check_trust(trust: object) -> None:
 
 
 class Link:
-    def __init__(self, engine: Engine, cargo: Cargo, backend: str) -> None:
+    def __init__(self, engine: Engine, cargo: Cargo, backend: str, grants: Grants) -> None:
         self.backend = backend
+        self.grants = grants
+        self.skills_sent: set[str] = set()
         self.roster = Roster(engine)
         self.engine = engine
         self.cargo = cargo

@@ -73,7 +73,7 @@ def connect(
         place = InlineBackend(config, cargo.catalog)
     else:
         place = ProcessBackend(config) if backend == "process" else RayBackend(config, address)
-    return Link(Engine(place, limits, journal), cargo, backend)
+    return Link(Engine(place, limits, journal), cargo, backend, policy.grants)
 
 
 class BaseRuntime:

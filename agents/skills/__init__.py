@@ -1,0 +1,1 @@
+"""Reads Agent Skills from the user's folders, and writes those that agents save."""

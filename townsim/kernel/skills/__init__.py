@@ -1,0 +1,1 @@
+"""Agent Skills, as a kernel keeps and runs them."""
