@@ -78,7 +78,7 @@ Backend = Annotated[
 ]
 SameBackend = Annotated[
     Literal["ray", "process", "inline"] | None,
-    typer.Option(help="Where the world lives. [default: where the run began]"),
+    typer.Option(help="Where the world lives. [default: ray if the run began there, else process]"),
 ]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Use this Ray cluster, not a private one.")

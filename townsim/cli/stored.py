@@ -2,9 +2,10 @@
 
 import logging
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from townsim.cli.models import ModelFlags, Models
 from townsim.cli.plan import Plan, Ready
@@ -29,9 +30,11 @@ def settings_of(file: Path) -> dict[str, Any]:
     return settings
 
 
-def backend_for(settings: dict[str, Any], given: BackendName | None, address: str | None) -> Any:
-    usual = settings["backend"] if settings["backend"] in get_args(BackendName) else "ray"
-    return given or ("ray" if address else usual)
+def backend_for(
+    settings: dict[str, Any], given: BackendName | None, address: str | None
+) -> BackendName:
+    """As the run began, except that a file cannot have itself run inline, and so unconfined."""
+    return given or ("ray" if address or settings["backend"] == "ray" else "process")
 
 
 def place_flags(backend: str | None, address: str | None) -> list[str]:
@@ -98,7 +101,9 @@ class StoredFlags:
         }
         return settings, models, options
 
-    def _plan(self, settings: dict[str, Any], models: Models, start: Any) -> Plan:
+    def _plan(
+        self, settings: dict[str, Any], models: Models, start: Callable[[Ready], Simulation]
+    ) -> Plan:
         return Plan(
             title=class_name(settings["world"]),
             start=start,
