@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shlex
 import shutil
 import signal
@@ -239,6 +240,21 @@ def test_a_large_run_starts_with_consent_a_budget_or_nobody_to_ask(cli, consent)
         else:
             assert b"Go on?" not in cli.terminal(*run, consent).finish(2).data
     assert server.requests
+
+
+def test_a_file_that_cannot_grow_stops_the_run_and_loses_no_reply(cli, unbroken):
+    def fill_up_at_the_eighth(body):
+        if len(server.requests) == 8:
+            size = (cli.folder / "b.db-wal").stat().st_size
+            resource.prlimit(cli.started[-1].pid, resource.RLIMIT_FSIZE, (size, size))
+        return scripted(body)
+
+    with FakeServer(fill_up_at_the_eighth) as server:
+        done = cli("run", *FAIR, "--base-url", server.url, "--out", "b.db", status=1)
+        [line] = done.stderr.splitlines()
+        assert "could not be written" in line
+        assert cli.json_of("resume", "b.db")["state_hash"] == unbroken["state_hash"]
+    assert len(server.requests) == unbroken["model_calls"]
 
 
 def test_output_to_a_full_disk_gets_one_line(cli):
