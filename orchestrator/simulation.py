@@ -404,7 +404,7 @@ class Simulation:
             else:
                 failure = self._link.engine.submit([entry], settle)[0].outcome.failure
                 error = None if failure is None else failure.message
-            if error is not None:
+            if error is not None and position not in self._settings.get("failed_edits", ()):
                 log.warning("An edit of the parent run failed in this fork: %s", error)
 
     def _check_open(self) -> None:

@@ -100,3 +100,17 @@ def test_a_fork_that_fails_leaves_no_file(parent, options, message, tmp_path):
 def test_a_fork_never_replaces_its_parent(parent):
     with pytest.raises(UsageError, match="a file of its own"):
         Simulation.fork(parent, 3, out=parent, overwrite=True)
+
+
+def test_a_fork_repeats_what_a_failed_edit_left_behind(caplog):
+    with Simulation(Fair, backend="inline", out="a.db") as sim:
+        sim.run(2)
+        assert not sim.runtime.execute("gift = 5\nfair.nothing = 1").ok
+        sim.runtime.execute("fair.note = str(random.random())")
+        sim.runtime.execute("fair.traders[0].coins += gift")
+        sim.run(1)
+    Simulation.fork("a.db", 1, out="middle.db", backend="inline").close()
+    with Simulation.fork("middle.db", 1, out="b.db", backend="inline") as sim:
+        sim.run()
+    assert hashes("b.db") == hashes("a.db")
+    assert not caplog.records

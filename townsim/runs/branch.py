@@ -1,6 +1,7 @@
 """Copies a run up to the end of a tick into a new file that needs nothing of its parent."""
 
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from townsim.kernel import protocol as p
 from townsim.runs import database
 from townsim.runs.database import PathLike
 from townsim.runs.file import RunFile
+from townsim.runtime.journal import Logged, leaves_a_mark
 
 _KEPT = {
     "entries": "number <= :entry",
@@ -32,7 +34,7 @@ _KEPT = {
 }
 _LATER_REPLIES = "SELECT tick, agent, number, digest, reply FROM calls WHERE tick > :tick"
 _LATER_EDITS = (
-    "SELECT tick, message FROM entries WHERE number > :entry AND error IS NULL AND kind IN "
+    "SELECT tick, message, outcome FROM entries WHERE number > :entry AND kind IN "
     "('Define', 'Inject', 'Bridge', 'OpenSession', 'CloseSession', 'RefCell', 'Cell', "
     "'OfferSkills') "
     "ORDER BY number"
@@ -49,7 +51,7 @@ def branch(parent: PathLike, tick: int, out: PathLike | None, *, overwrite: bool
             raise UsageError(f"a fork of {parent} needs a file of its own.")
         file = RunFile.create(out, f"{path.stem}-fork", overwrite=overwrite)
         try:
-            _copy(db, file, at)
+            _copy(db, file, at, settings.pop("failed_edits", []))
             del settings["created"], settings["versions"]
             file.set(**settings | {"parent": str(parent), "parent_tick": tick})
             file.commit()
@@ -59,7 +61,7 @@ def branch(parent: PathLike, tick: int, out: PathLike | None, *, overwrite: bool
     return file
 
 
-def _copy(db: sqlite3.Connection, file: RunFile, at: dict[str, int]) -> None:
+def _copy(db: sqlite3.Connection, file: RunFile, at: dict[str, int], failed: list[int]) -> None:
     def insert(table: str, rows: Any, width: int) -> None:
         marks = ", ".join("?" * width)
         file.db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
@@ -71,13 +73,21 @@ def _copy(db: sqlite3.Connection, file: RunFile, at: dict[str, int]) -> None:
             insert(table, rows, len(rows.description))
         insert("spare_replies", db.execute(_LATER_REPLIES, at), 5)
         # What the parent's orchestrator did between later ticks is part of the parent's future.
-        edits = (row for row in db.execute(_LATER_EDITS, at) if _by_hand(p.decode_entry(row[1])))
-        waiting = db.execute("SELECT tick, message FROM inherited ORDER BY position")
-        insert("inherited", ((i, *row) for i, row in enumerate([*edits, *waiting])), 3)
+        waiting = db.execute("SELECT position, tick, message FROM inherited ORDER BY position")
+        edits = [*_later_edits(db, at), *((t, message, i in failed) for i, t, message in waiting)]
+        insert("inherited", ((i, *edit[:2]) for i, edit in enumerate(edits)), 3)
+        if positions := [i for i, edit in enumerate(edits) if edit[2]]:
+            file.set(failed_edits=positions)
         file.db.execute("COMMIT")
     except sqlite3.OperationalError as error:
         raise StorageError(f"{file.path} could not be written: {error}.") from None
 
 
-def _by_hand(entry: p.Entry) -> bool:
-    return not getattr(entry, "scheduled", False)
+def _later_edits(db: sqlite3.Connection, at: dict[str, int]) -> Iterator[tuple[int, bytes, bool]]:
+    """With whether each failed. A failed cell still leaves variables, and moves the random seed."""
+    for tick, message, rest in db.execute(_LATER_EDITS, at):
+        entry = p.decode_entry(message)
+        if not getattr(entry, "scheduled", False):
+            outcome = p.decode_outcome(rest)
+            if leaves_a_mark(Logged(0, entry, message, outcome)):
+                yield tick, message, outcome.failure is not None
