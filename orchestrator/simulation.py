@@ -399,6 +399,14 @@ class Simulation:
         """Do what the parent's orchestrator did at this point between ticks."""
         for position, entry in self._logbook.inherited(self.tick):
             settle = partial(self._logbook.settle, position)
+            if isinstance(entry, p.Define) and entry.replaces:
+                # The running kernel would ignore it, and a restored one would not.
+                entry.replaces = False
+                log.warning(
+                    "The parent run was given new code at tick %d. This fork keeps the code that "
+                    "it began with, so it may differ from here on.",
+                    self.tick,
+                )
             if isinstance(entry, p.Cell):
                 error: str | None = self._link.switchboard.run(entry, settle).error
             else:

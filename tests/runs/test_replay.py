@@ -100,3 +100,25 @@ def test_a_run_that_a_bug_stopped_goes_on_with_the_mended_file(market, backend):
     with Simulation.resume(sim.path, backend=backend) as sim:
         assert sim.run(2).ticks == 5
     assert Simulation.replay(sim.path, backend=backend, stored=True).ok
+
+
+@pytest.fixture
+def revised(market):
+    """A run whose code was replaced after tick 2 of 4."""
+    edit, world = market
+    with Simulation(world(), backend="process") as sim:
+        sim.run(2)
+    edit("= random.random()", "= 7.0")
+    with Simulation.resume(sim.path, world="market.py", backend="process") as sim:
+        sim.run(2)
+    return sim.path
+
+
+def test_a_fork_from_before_new_code_keeps_its_code_when_it_is_resumed(revised, caplog):
+    with Simulation.fork(revised, 1, backend="process") as sim:
+        unbroken = sim.run().state_hash
+    assert "new code at tick 2" in caplog.text
+    with Simulation.fork(revised, 1, backend="process") as sim:
+        sim.run(2)
+    with Simulation.resume(sim.path, backend="process") as sim:
+        assert sim.run(1).state_hash == unbroken
