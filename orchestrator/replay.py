@@ -128,6 +128,14 @@ def replay(
             tick, difference = _compare_all(link, db, query, notes, on_tick)
         finally:
             link.finalizer()
+        newest = definitions[0] if definitions else None
+        replaced = newest.number if newest and getattr(newest.entry, "replaces", False) else 0
+        if difference is not None and difference.cell < replaced:
+            [(at,)] = query("SELECT tick FROM entries WHERE number = ?", replaced)
+            notes.append(
+                f"The run was given new code at tick {at}, and its earlier ticks were replayed "
+                "with that code too."
+            )
         cells, failed = query(
             "SELECT total(cells), total(failed_cells) FROM ticks WHERE tick <= ?", tick
         )[0]

@@ -122,3 +122,9 @@ def test_a_fork_from_before_new_code_keeps_its_code_when_it_is_resumed(revised, 
         sim.run(2)
     with Simulation.resume(sim.path, backend="process") as sim:
         assert sim.run(1).state_hash == unbroken
+
+
+def test_a_difference_from_before_new_code_is_explained(revised):
+    replay = Simulation.replay(revised, backend="process", stored=True)
+    assert replay.difference.tick == 1
+    assert "new code at tick 2" in replay.notes[-1]
