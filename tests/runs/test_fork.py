@@ -1,7 +1,10 @@
+import sqlite3
+from contextlib import closing
+
 import pytest
 from barter import Fair, scripted
 
-from townsim import ModelUnavailable, Run, Simulation, UsageError
+from townsim import ModelUnavailable, Run, ScriptedModel, Simulation, UsageError
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +117,18 @@ def test_a_fork_repeats_what_a_failed_edit_left_behind(caplog):
         sim.run()
     assert hashes("b.db") == hashes("a.db")
     assert not caplog.records
+
+
+def test_a_fork_keeps_the_schema_of_a_call_that_had_no_system_text():
+    model = ScriptedModel(
+        ["```python\nn = llm_query('How many?', returns=int)\n```", '{"value": 3}']
+    )
+    with Simulation(Fair, agents=1, model=model, max_steps=1, backend="inline", out="a.db") as sim:
+        sim.run(1)
+    Simulation.fork("a.db", 1, out="b.db", backend="inline").close()
+
+    def schemas(path):
+        with closing(sqlite3.connect(path)) as db:
+            return db.execute("SELECT text FROM calls JOIN texts ON schema = texts.id").fetchall()
+
+    assert schemas("b.db") == schemas("a.db") != []

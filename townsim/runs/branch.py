@@ -23,7 +23,10 @@ _KEPT = {
     "metrics": "tick <= :tick",
     "problems": "tick <= :tick",
     "calls": "tick <= :tick",
-    "texts": "id <= (SELECT max(max(system, coalesce(schema, 0))) FROM calls WHERE tick <= :tick)",
+    "texts": (
+        "id <= (SELECT max(max(coalesce(system, 0), coalesce(schema, 0))) "
+        "FROM calls WHERE tick <= :tick)"
+    ),
     "messages": (
         "id <= max((SELECT coalesce(max(prompt), 0) FROM calls WHERE tick <= :tick),"
         "(SELECT coalesce(max(message), 0) FROM minds WHERE entry <= :entry))"
