@@ -35,7 +35,7 @@ class Services:
             return _search(self.transcript(), *args)
         if name == "history.length":
             return len(self.transcript())
-        return self.transcript()[args[0] if len(args) == 1 else slice(*args)]
+        return self.transcript()[slice(*args)]
 
     async def _query(self, prompt: str, schema: dict[str, Any] | None) -> tuple[str, Any]:
         """`value` and the answer, `unusable` and why, or `error` and why."""

@@ -172,3 +172,18 @@ def test_a_world_can_switch_a_helper_off(call):
     model, sim = live([call], settings={"agent_helpers": ()})
     assert call.partition("(")[0] + "(" not in model.requests[0].messages[0].content
     assert "not available here" in Run.open(sim.path).cells()[0]["error"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "told"),
+    [
+        ("history[-2]", "IndexError: history has no message -2"),
+        ("history[50]", "IndexError: history has no message 50"),
+        ("history[::0]", "ValueError: slice step cannot be zero"),
+        ("history[0], history[-1]", "('told: Count hens', 'told: Count hens')"),
+    ],
+)
+def test_a_bad_index_into_history_fails_the_cell_and_not_the_run(cell, told):
+    answer, requests = talk([code(cell), "Three."])
+    assert answer.text == "Three."
+    assert told in requests[-1].messages[-1].content

@@ -167,7 +167,14 @@ class History(Unchanging):
         return int(self._ask("length"))
 
     def __getitem__(self, index: Any) -> Any:
-        parts = (index.start, index.stop, index.step) if isinstance(index, slice) else (index,)
+        # An error in the host would end the run, so it is asked only for valid slices.
+        if not isinstance(index, slice):
+            at = operator.index(index)
+            if found := self[at : at + 1 or None]:
+                return found[0]
+            raise IndexError(f"history has no message {at}. A slice, as history[-5:], never fails")
+        index.indices(0)
+        parts = (index.start, index.stop, index.step)
         return self._ask(
             "part", *(part if part is None else operator.index(part) for part in parts)
         )
