@@ -205,3 +205,14 @@ def test_a_cell_that_was_given_up_undoes_nothing_when_it_is_freed():
     del rt
     gc.collect()
     assert log == [1]
+
+
+def test_a_function_whose_own_work_was_cancelled_fails_the_cell_and_not_the_host(shared, ada):
+    async def fetch():
+        download = asyncio.ensure_future(asyncio.Event().wait())
+        download.cancel()
+        await download
+
+    shared.bridge("fetch", fetch)
+    assert ada.execute("fetch()").error.kind == "CancelledError"
+    assert ada.execute("1 + 1").output == "2\n"

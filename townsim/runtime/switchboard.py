@@ -140,7 +140,10 @@ class Switchboard:
         try:
             args, kwargs = self.link.cargo.unpack(call.arguments)
             values = await invoke(bridge, call.method, args, kwargs, alone=alone)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise  # the caller gave up, which is not the function's own error
             return p.Result(error=type(error).__name__, message=error_text(error))
         try:
             return p.Result(await blocking(self._pack, values))
