@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import pydantic
 import pytest
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.neighbors import KNeighborsClassifier
 
 from townsim import CellFailed, Limits, Runtime, UsageError
 
@@ -195,3 +197,28 @@ def test_read_only_entities_refuse_their_actions(shared, village, ada):
     assert "village is read-only" in ada.execute("me.give(village.farmers[1], 1)").error
     shared.inject("village", village)
     assert ada.execute("me.give(village.farmers[1], 1)").ok
+
+
+def test_a_write_through_a_view_of_an_injected_array_is_rolled_back(shared, cy):
+    shared.inject("grid", np.zeros((2, 2)))
+    assert cy.execute("row = grid[0]; mine = grid.copy()[0]").ok
+    assert not cy.execute("row[:] = 9; mine[:] = 9; 1 / 0").ok
+    assert not cy.execute("grid[:] = 9; row.sum() / None").ok
+    assert shared.retrieve("grid").sum() == 0
+    assert cy.retrieve("mine").tolist() == [9, 9]
+
+
+def test_a_view_of_a_read_only_array_is_read_only_too(shared, cy):
+    shared.inject("grid", np.zeros((2, 2)), read_only=True)
+    assert cy.execute("row = grid[0]").ok
+    assert "grid is read-only" in cy.execute("row[0] = 9").error
+    assert shared.retrieve("grid").sum() == 0
+
+
+@pytest.mark.parametrize("kind", [KNeighborsClassifier, HistGradientBoostingClassifier])
+def test_a_read_only_fitted_model_can_predict(kind):
+    points = np.arange(60.0).reshape(-1, 1)
+    with Runtime("inline") as rt:
+        rt.inject("model", kind().fit(points, points[:, 0] > 30), read_only=True)
+        result = rt.session("cy").execute("model.predict([[0], [59]]).tolist()")
+    assert (result.error, result.output) == (None, "[False, True]\n")

@@ -90,6 +90,9 @@ def _loaded(*paths: str) -> tuple[type, ...]:
 def _find(kind: type) -> tuple[Aspect, ...]:
     leaves = _loaded("numpy.generic", "numpy.dtype", "numpy.ufunc", "pandas.Index")
     leaves += _loaded("asyncio.Future", "asyncio.AbstractEventLoop")
+    # Parts of fitted models that never change, but for the trees' counts of their queries.
+    leaves += _loaded("sklearn.neighbors.KDTree", "sklearn.neighbors.BallTree")
+    leaves += _loaded("sklearn._loss._loss.CyLossFunction")
     if kind in SCALAR_TYPES or issubclass(kind, _LEAVES + leaves):
         return ()
     if issubclass(kind, type):

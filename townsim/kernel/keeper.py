@@ -1,12 +1,13 @@
 """Saves the plain objects that a cell can reach, so that a failure can put them back in place."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from townsim.errors import Refused
 from townsim.kernel.anatomy import OPAQUE, aspects_of
-from townsim.kernel.aspects import Aspect
+from townsim.kernel.aspects import Array, Aspect
 from townsim.kernel.pickling import global_names, is_cell_function
 from townsim.kernel.sessions import Session, Sessions
 from townsim.state.scalars import SCALAR_TYPES
@@ -54,10 +55,18 @@ def walk(roots: Iterable[Any], seen: dict[int, Any]) -> Iterator[tuple[Any, Aspe
                 pending.extend(_mutable(aspect.children(obj)))
 
 
+def _holder(obj: Any) -> Any:
+    """The array whose memory a view writes to. Any other object holds its own state."""
+    numpy = sys.modules.get("numpy")
+    while numpy and issubclass(type(obj), numpy.ndarray) and isinstance(obj.base, numpy.ndarray):
+        obj = obj.base
+    return obj
+
+
 def members(roots: Iterable[Any]) -> dict[int, Any]:
     seen: dict[int, Any] = {}
-    for _ in walk(roots, seen):
-        pass
+    holders = [_holder(obj) for obj, aspect in walk(roots, seen) if type(aspect) is Array]
+    seen.update((id(holder), holder) for holder in holders)
     return seen
 
 
@@ -172,8 +181,8 @@ class Keeper:
         if not self.session.rights.trusted:
             fixed = read_only_parts(self.sessions)
             for saved in changed:
-                if id(saved.obj) in fixed:
-                    raise Refused(f"{fixed[id(saved.obj)][0]} is read-only. Change a copy of it.")
+                if part := fixed.get(id(_holder(saved.obj))):
+                    raise Refused(f"{part[0]} is read-only. Change a copy of it.")
         if sealed and any(saved.shared and saved.root in self.sessions.shared for saved in changed):
             raise Refused("while moves are sealed, shared objects change only through actions.")
         return {saved.root for saved in changed}
@@ -190,7 +199,7 @@ class Keeper:
         namespace = self.session.namespace
         given = [namespace.get(name) for name in self.session.descriptions]
         injected = members([*self.sessions.shared.values(), *given])
-        kept = [saved for saved in after if id(saved.obj) not in injected]
+        kept = [saved for saved in after if id(_holder(saved.obj)) not in injected]
         self._put(kept)
         return {saved.root for saved in kept}
 
