@@ -125,3 +125,15 @@ def test_moves_that_clash_fail_alone_and_new_entities_stay_with_their_maker():
     assert [cell.ok for cell in report.cells] == [True, True, False]
     assert "When all moves were made, yours failed. ValueError: sold out" in report.cells[2].error
     assert [hen.eggs for hen in fair.hens] == [int(c.author[-1]) + 1 for c in report.cells[:2]]
+
+
+@pytest.mark.parametrize("change", ["board.append(7)", "alias.append(7)"])
+def test_a_sealed_cell_cannot_change_a_shared_plain_object_by_any_name(change):
+    cells = ["alias = board; mine = []; print(1)", "mine.append(7); print(2)", change]
+    model = in_steps({"host": map(code, cells)})
+    with Simulation(Auction, model=model, backend="inline", max_steps=5) as sim:
+        sim.runtime.inject("board", [])
+        sim.run(1)
+        assert sim.runtime.retrieve("board") == []
+        assert sim.runtime.session("host").retrieve("mine") == [7]
+    assert "while moves are sealed" in model.requests[-1].messages[-1].content

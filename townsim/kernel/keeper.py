@@ -183,8 +183,14 @@ class Keeper:
             for saved in changed:
                 if part := fixed.get(id(_holder(saved.obj))):
                     raise Refused(f"{part[0]} is read-only. Change a copy of it.")
-        if sealed and any(saved.shared and saved.root in self.sessions.shared for saved in changed):
-            raise Refused("while moves are sealed, shared objects change only through actions.")
+        if sealed and changed:
+            public = members(self.sessions.shared.values())  # a variable may point into these
+            if any(
+                (saved.shared and saved.root in self.sessions.shared)
+                or id(_holder(saved.obj)) in public
+                for saved in changed
+            ):
+                raise Refused("while moves are sealed, shared objects change only through actions.")
         return {saved.root for saved in changed}
 
     def roll_back(self, *, own_too: bool) -> set[str]:
