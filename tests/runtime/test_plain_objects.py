@@ -222,3 +222,13 @@ def test_a_read_only_fitted_model_can_predict(kind):
         rt.inject("model", kind().fit(points, points[:, 0] > 30), read_only=True)
         result = rt.session("cy").execute("model.predict([[0], [59]]).tolist()")
     assert (result.error, result.output) == (None, "[False, True]\n")
+
+
+def test_an_object_too_large_to_save_is_named_under_an_alias_too():
+    with Runtime("inline", limits=Limits(snapshot=10_000)) as rt:
+        rt.inject("grid", np.zeros(10_000))
+        cy = rt.session("cy")
+        assert cy.execute("alias = grid; mine = grid.copy()").ok
+        result = cy.execute("alias[0] = mine[0] = 1; 1 / 0")
+    assert list(result.unprotected) == ["alias"]
+    assert "except perhaps alias" in result.error

@@ -154,7 +154,7 @@ class Keeper:
                 saved.append(_Saved(obj, aspect, state, root, shared))
         self._saved.extend(saved)
         self.room = room
-        if problem and shared:
+        if problem and (shared or any(value is each for each in self.sessions.shared.values())):
             self.unprotected[root] = problem
         for function in functions:
             self._reach_globals(function, root, shared)
