@@ -3,7 +3,7 @@ import json
 import pytest
 from barter import Fair
 
-from townsim import Run, ScriptedModel, Simulation
+from townsim import Character, Run, ScriptedModel, Simulation, World, action
 from townsim.worlds.town import Town
 
 PLAN = """
@@ -131,3 +131,32 @@ def test_scripted_planners_need_few_calls_a_day_and_still_meet_a_storm_at_once()
     assert summary.usage.calls / 25 / 2 <= 5
     assert len({call["agent"] for call in run.calls(30)}) == 25
     assert run.metrics()[30]["sheltered"] == 1
+
+
+class Diarist(Character):
+    diary: list[str] = []
+
+    @action
+    def write(self, to: "Diarist") -> None:
+        to.diary.append(self.name)
+
+
+class Club(World):
+    members: list[Diarist] = []
+
+    def setup(self, agents: int) -> None:
+        self.members = [Diarist(name="ada"), Diarist(name="bo")]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_words_wake_it_even_if_its_habit_then_writes_to_the_same_field(seed):
+    cells = {
+        "ada": ["rest(9, doing=lambda: me.write(me))", "rest(9, doing=lambda: me.write(me))"],
+        "bo": ["pass", "me.write(club.members[0]); rest(9)"],
+    }
+    model = ScriptedModel({name: [f"```python\n{c}\n```" for c in cells[name]] for name in cells})
+    with Simulation(Club, model=model, seed=seed, backend="inline") as sim:
+        assert sim.run(5).problems == 0
+    told = [request.messages[-1].content for request in model.requests if request.agent == "ada"]
+    assert len(told) == 2
+    assert "someone spoke to you" in told[1] and "Tick 3." in told[1]

@@ -16,6 +16,7 @@ from townsim.kernel.keeper import Keeper, read_only_parts
 from townsim.kernel.moves import Moves
 from townsim.kernel.output import KEPT_AS, Capture
 from townsim.kernel.proxies import Request, dispatcher
+from townsim.kernel.resting import note_words
 from townsim.kernel.runner import Segments, active, viewer_of, with_notes
 from townsim.kernel.variables import MAX_READS
 from townsim.state.changes import ChangeSet
@@ -107,6 +108,7 @@ class CellRun:
         namespace.update((name, txn.store.entity(n)) for name, n in self.cell.targets.items())
         if self.cell.habit:
             namespace["habit"] = namespace.get(p.HABIT)
+            note_words(self.session)
         self._begin_segment(txn)
         evaluate(code, namespace)
         self._check(txn)
