@@ -1,6 +1,6 @@
 """A simulation's own rows in its run file: ticks, plans and conversations."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -80,17 +80,6 @@ class Logbook:
     def schedule(self, tick: int, code: str) -> None:
         self.file.put("interventions", (tick, len(self.interventions(tick)), code))
         self.file.commit()
-
-    def inherited(self, tick: int) -> Sequence[tuple[int, p.AnyEntry]]:
-        """What the parent's orchestrator did after this tick, and this fork has yet to do."""
-        rows = self.file.query(
-            "SELECT position, message FROM inherited WHERE tick <= ? ORDER BY 1", tick
-        )
-        return [(position, p.decode_entry(message)) for position, message in rows]
-
-    def settle(self, position: int, done: object) -> None:
-        """Queued just before the edit's own entry, so that both are committed together."""
-        self.file.run("DELETE FROM inherited WHERE position = ?", position)
 
 
 def plain_settings(settings: dict[str, Any]) -> Any:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any, Self
 
 from townsim.agents.budget import Budget, Meter
@@ -20,6 +19,7 @@ from townsim.kernel import protocol as p
 from townsim.kernel.guard.policy import Guard
 from townsim.kernel.limits import Limits
 from townsim.orchestrator.casting import Casting, ModelChoice
+from townsim.orchestrator.inheritance import make_inherited_edits
 from townsim.orchestrator.lockstep import Lockstep, hook_value, intervention_failed
 from townsim.orchestrator.logbook import Logbook, plain_settings
 from townsim.orchestrator.replay import Replay, replay
@@ -178,7 +178,7 @@ class Simulation:
             sim._attach(casting, budget, memory, backend, address, access, world)
             sim._arrive()
             allow_saving(sim._link, None, skill_folder)
-            sim._inherit()
+            make_inherited_edits(sim._link, sim._file, sim.tick)
             for code in cells:
                 if (error := sim.runtime.execute(code).error) is not None:
                     raise intervention_failed("the fork's change", error)
@@ -342,10 +342,10 @@ class Simulation:
             raise UsageError("this run has no planned end. Say how many ticks to run.")
         if ticks is not None:
             self._plan(ticks)
-        self._inherit()
+        make_inherited_edits(self._link, self._file, self.tick)
         while self.tick < self.planned_ticks and not self._standing.measures.done:
             report = self._play()
-            self._inherit()
+            make_inherited_edits(self._link, self._file, self.tick)
             if self.tick % CHECKPOINT_EVERY == 0:
                 self._link.engine.checkpoint()
             if on_tick is not None:
@@ -394,26 +394,6 @@ class Simulation:
         self._interrupted = False
         output, self._setup_output = self._setup_output + report.output, ""
         return replace(report, usage=calls.usage, output=output)
-
-    def _inherit(self) -> None:
-        """Do what the parent's orchestrator did at this point between ticks."""
-        for position, entry in self._logbook.inherited(self.tick):
-            settle = partial(self._logbook.settle, position)
-            if isinstance(entry, p.Define) and entry.replaces:
-                # The running kernel would ignore it, and a restored one would not.
-                entry.replaces = False
-                log.warning(
-                    "The parent run was given new code at tick %d. This fork keeps the code that "
-                    "it began with, so it may differ from here on.",
-                    self.tick,
-                )
-            if isinstance(entry, p.Cell):
-                error: str | None = self._link.switchboard.run(entry, settle).error
-            else:
-                failure = self._link.engine.submit([entry], settle)[0].outcome.failure
-                error = None if failure is None else failure.message
-            if error is not None and position not in self._settings.get("failed_edits", ()):
-                log.warning("An edit of the parent run failed in this fork: %s", error)
 
     def _check_open(self) -> None:
         self._link.engine.check_open()

@@ -132,3 +132,15 @@ def test_a_fork_keeps_the_schema_of_a_call_that_had_no_system_text():
             return db.execute("SELECT text FROM calls JOIN texts ON schema = texts.id").fetchall()
 
     assert schemas("b.db") == schemas("a.db") != []
+
+
+def test_an_inherited_edit_never_lands_on_another_entity(caplog):
+    with Simulation(Fair, backend="inline", out="a.db") as sim:
+        sim.at(1, "fair.traders.append(Trader(name='new'))")
+        sim.run(1)
+        sim.world.traders[-1].coins = 5000
+        sim.run(1)
+    other = "fair.traders.append(Trader(name='other'))"
+    with Simulation.fork("a.db", 0, do=other, backend="inline") as fork:
+        assert fork.run().metrics["richest"] < 100
+    assert "made to new, which is not the same entity here" in caplog.text

@@ -128,3 +128,12 @@ def test_the_estimate_is_near_what_is_then_spent(tmp_path):
         spent = sim.run(20).usage
     assert expected.calls == spent.calls == 40
     assert 0.5 < expected.tokens / spent.tokens < 2.5
+
+
+def test_a_plain_set_keeps_its_order_across_a_resume():
+    with Simulation(Fair, backend="process", out="a.db") as sim:
+        sim.runtime.execute("left = set(range(100)); left -= set(range(100)) - {1, 8, 64}")
+        sim.run(1)
+        order = sim.runtime.execute("list(left)").output
+    with Simulation.resume("a.db", backend="process") as sim:
+        assert sim.runtime.execute("list(left)").output == order

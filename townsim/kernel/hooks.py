@@ -187,6 +187,10 @@ class Hooks:
             if self.store.world is not None:
                 raise UsageError("this runtime already has a World.")
             make(txn).setup(agents)
+            # Or a misspelt annotation would only make every cell fail.
+            for cls in dict.fromkeys(type(record.entity) for record in txn.created):
+                for action in schema_of(cls).actions.values():
+                    _ = action.hints
 
         return self.as_world(f"{name}.setup()", work)
 

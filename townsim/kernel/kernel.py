@@ -317,7 +317,9 @@ class Kernel:
 
         def work(txn: Transaction) -> p.Snapshot:
             txn.recording = False
-            return snapshots.save(self.transfer, self.world_name, query.pinned)
+            snapshot = snapshots.save(self.transfer, self.world_name, query.pinned)
+            snapshot.exact &= self.modules.unchanged()
+            return snapshot
 
         return self._orchestrate(work, keep=False)
 

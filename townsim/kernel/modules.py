@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from townsim.kernel.exactness import module_state
 from townsim.kernel.protocol import Source
 from townsim.kernel.seeding import generators_kept
 from townsim.state.catalog import Catalog
@@ -24,6 +25,7 @@ _SHORTEST_KEY = 12
 class SentModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
+        self._as_imported: list[tuple[ModuleType, dict[str, object]]] = []
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -49,6 +51,11 @@ class SentModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 exec(code, vars(module))
         finally:
             current.reset(running)
+        self._as_imported.append((module, module_state(module)))
+
+    def unchanged(self) -> bool:
+        """Whether the modules' own variables are still as importing them would make them."""
+        return all(module_state(module) == state for module, state in self._as_imported)
 
     def get_source(self, fullname: str) -> str:
         return self.sources[fullname].text

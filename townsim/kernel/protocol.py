@@ -443,6 +443,8 @@ class Snapshot(Tagged):
     versions: dict[str, int] = {}
     read_only: list[tuple[str, str]] = []
     can_call_out: bool = False
+    exact: bool = True
+    """False if running the entries again would come closer to the kernel than restoring this."""
     skills: dict[str, SkillOffer] = {}
     lost: list[tuple[str, str]] = []
     """The session (empty if shared) and name of each variable that could not be saved."""

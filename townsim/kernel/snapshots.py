@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from townsim.kernel.exactness import sets_keep_their_order
 from townsim.kernel.guard.views import ModuleView
 from townsim.kernel.parcels import entity_class
 from townsim.kernel.pickling import Pickler, Recipe, Unpickler, hook, is_cell_function, later
@@ -119,6 +120,7 @@ def save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
         can_call_out=sessions.can_call_out,
         skills=dict(sessions.shelf.offers),
         lost=lost,
+        exact=not lost and sets_keep_their_order(groups.values()),
         packages=sorted(sessions.warden.implied),
     )
 

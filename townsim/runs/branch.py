@@ -9,8 +9,10 @@ from townsim.errors import StorageError, UsageError
 from townsim.kernel import protocol as p
 from townsim.runs import database
 from townsim.runs.database import PathLike
+from townsim.runs.entries import decode_effects
 from townsim.runs.file import RunFile
 from townsim.runtime.journal import Logged, leaves_a_mark
+from townsim.state.changes import NO_CHANGES
 
 _KEPT = {
     "entries": "number <= :entry",
@@ -37,7 +39,7 @@ _KEPT = {
 }
 _LATER_REPLIES = "SELECT tick, agent, number, digest, reply FROM calls WHERE tick > :tick"
 _LATER_EDITS = (
-    "SELECT tick, message, outcome FROM entries WHERE number > :entry AND kind IN "
+    "SELECT tick, message, outcome, effects FROM entries WHERE number > :entry AND kind IN "
     "('Define', 'Inject', 'Bridge', 'OpenSession', 'CloseSession', 'RefCell', 'Cell', "
     "'OfferSkills') "
     "ORDER BY number"
@@ -54,7 +56,7 @@ def branch(parent: PathLike, tick: int, out: PathLike | None, *, overwrite: bool
             raise UsageError(f"a fork of {parent} needs a file of its own.")
         file = RunFile.create(out, f"{path.stem}-fork", overwrite=overwrite)
         try:
-            _copy(db, file, at, settings.pop("failed_edits", []))
+            _copy(db, file, at)
             del settings["created"], settings["versions"]
             file.set(**settings | {"parent": str(parent), "parent_tick": tick})
             file.commit()
@@ -64,7 +66,7 @@ def branch(parent: PathLike, tick: int, out: PathLike | None, *, overwrite: bool
     return file
 
 
-def _copy(db: sqlite3.Connection, file: RunFile, at: dict[str, int], failed: list[int]) -> None:
+def _copy(db: sqlite3.Connection, file: RunFile, at: dict[str, int]) -> None:
     def insert(table: str, rows: Any, width: int) -> None:
         marks = ", ".join("?" * width)
         file.db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
@@ -76,21 +78,31 @@ def _copy(db: sqlite3.Connection, file: RunFile, at: dict[str, int], failed: lis
             insert(table, rows, len(rows.description))
         insert("spare_replies", db.execute(_LATER_REPLIES, at), 5)
         # What the parent's orchestrator did between later ticks is part of the parent's future.
-        waiting = db.execute("SELECT position, tick, message FROM inherited ORDER BY position")
-        edits = [*_later_edits(db, at), *((t, message, i in failed) for i, t, message in waiting)]
-        insert("inherited", ((i, *edit[:2]) for i, edit in enumerate(edits)), 3)
-        if positions := [i for i, edit in enumerate(edits) if edit[2]]:
-            file.set(failed_edits=positions)
+        waiting = db.execute(
+            "SELECT tick, failed, entities, message FROM inherited ORDER BY position"
+        )
+        insert("inherited", ((i, *e) for i, e in enumerate([*_later_edits(db, at), *waiting])), 5)
         file.db.execute("COMMIT")
     except sqlite3.OperationalError as error:
         raise StorageError(f"{file.path} could not be written: {error}.") from None
 
 
-def _later_edits(db: sqlite3.Connection, at: dict[str, int]) -> Iterator[tuple[int, bytes, bool]]:
-    """With whether each failed. A failed cell still leaves variables, and moves the random seed."""
-    for tick, message, rest in db.execute(_LATER_EDITS, at):
+def _later_edits(
+    db: sqlite3.Connection, at: dict[str, int]
+) -> Iterator[tuple[int, bool, str, bytes]]:
+    """Failed ones too: a failed cell still leaves variables, and moves the random seed."""
+    for tick, message, rest, text in db.execute(_LATER_EDITS, at):
         entry = p.decode_entry(message)
         if not getattr(entry, "scheduled", False):
             outcome = p.decode_outcome(rest)
             if leaves_a_mark(Logged(0, entry, message, outcome)):
-                yield tick, message, outcome.failure is not None
+                named = _entities_named(text) if isinstance(entry, p.RefCell) else {}
+                yield tick, outcome.failure is not None, database.to_json(named), message
+
+
+def _entities_named(text: str | None) -> dict[int, str]:
+    """The entities that an edit wrote to, and that it may have known by number alone."""
+    effects = decode_effects(text) if text else NO_CHANGES
+    renamed = {change.entity for change in effects.changes if change.field == "name"}
+    written = {change.entity for change in effects.changes} - effects.created.keys()
+    return {number: effects.labels[number] for number in sorted(written - renamed)}

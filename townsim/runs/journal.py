@@ -65,7 +65,7 @@ class FileJournal(Journal):
         if len(rest) + len(snapshot.entities) > MAX_ROW:
             log.warning("The state is too large for a checkpoint, so a recovery will take longer.")
             return
-        row = (self.last_number, self.tick, not snapshot.lost, snapshot.entities.decode(), rest)
+        row = (self.last_number, self.tick, snapshot.exact, snapshot.entities.decode(), rest)
         self.file.put("checkpoints", row)
         if not self.simulation:
             self.file.run(
@@ -79,7 +79,7 @@ class FileJournal(Journal):
         self.file.commit()
         query = self.file.query
         definitions = [*filter(None, [self.replacement]), *read_definitions(query)]
-        # A simulation must go on exactly, so it passes over a checkpoint that lacks a variable.
+        # A simulation must go on exactly, so it passes over a checkpoint that is not exact.
         usable = "WHERE whole" if self.simulation else ""
         for (entry,) in query(
             f"SELECT entry FROM checkpoints {usable} ORDER BY entry DESC LIMIT 2"

@@ -78,6 +78,8 @@ CREATE TABLE interventions (
 CREATE TABLE inherited (
     position INTEGER PRIMARY KEY,
     tick INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    entities TEXT NOT NULL,
     message BLOB NOT NULL
 );
 

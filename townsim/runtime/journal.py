@@ -58,7 +58,7 @@ class Journal:
     def checkpoint(self, snapshot: p.Snapshot) -> None:
         # Running the entries again would bring back what this snapshot lacks, so put it off.
         self._passed_over += 1
-        if snapshot.lost and self._passed_over <= _PATIENCE:
+        if not snapshot.exact and self._passed_over <= _PATIENCE:
             return
         self._passed_over = 0
         self._definitions.extend(x for x in self._tail if isinstance(x.entry, p.Define))
