@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Set
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from townsim.agents.faults import Fault, Kind
@@ -18,11 +19,17 @@ _INSTEAD = {
     "strict": "the schema is sent without it",
     "json_schema": "the schema is given in the prompt and is not enforced",
     "json_object": "JSON is asked for in the prompt alone",
+    "after_tool": "a short assistant message goes between them",
     "system": "its text goes in a user message",
 }
-_TITLES = {"system": "the system role", "strict": "strict mode"}
+_TITLES = {
+    "system": "the system role",
+    "strict": "strict mode",
+    "after_tool": "a user message after a tool's",
+}
 _FORMAT = re.compile(r"response.format|schema|json.(object|mode)|grammar|guided|structured", re.I)
 _STRICT = re.compile(r"strict|invalid schema|additionalProperties", re.IGNORECASE)
+_AFTER_TOOL = re.compile(r"user\W+after\b.{0,12}\btool|must alternate", re.IGNORECASE)
 _ROLES = re.compile(
     r"\bsystem\W{1,3}(role|message|prompt|instruction)|\brole\b.{0,80}\bsystem\b"
     r"|must alternate|developer instruction",
@@ -51,6 +58,10 @@ def build(request: Request, base: dict[str, Any], rejected: Set[str]) -> dict[st
         body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
     if "system" in rejected:
         messages = [replace(m, role="user") if m.role == "system" else m for m in messages]
+    if "after_tool" in rejected:
+        for index in range(len(messages) - 1, 0, -1):
+            if (messages[index - 1].role, messages[index].role) == ("tool", "user"):
+                messages.insert(index, Message("assistant", "Noted."))
     body["messages"] = _merged(messages)
     return {key: value for key, value in body.items() if key not in rejected}
 
@@ -72,6 +83,9 @@ def culprit(fault: Fault, body: dict[str, Any]) -> str | None:
         if shape.get("json_schema", {}).get("strict") and _STRICT.search(text):
             return "strict"
         return shape.get("type") if shape.get("type") in _INSTEAD else None
+    roles = [message["role"] for message in body["messages"]]
+    if _AFTER_TOOL.search(text) and ("tool", "user") in pairwise(roles):
+        return "after_tool"
     if _ROLES.search(text) and any(m["role"] == "system" for m in body["messages"]):
         return "system"
     return None

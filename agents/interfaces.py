@@ -53,11 +53,13 @@ class Form:
         self.malformed_in_a_row = self.malformed_in_a_row + 1 if fault in _MALFORMED else 0
 
     @property
-    def keeps_failing(self) -> bool:
-        """Soon for a model that has never got it right; else only once most of its steps fail."""
-        if not self.good and self.malformed_in_a_row >= 2:
-            return True
-        return self.bad >= 4 and self.bad > self.good
+    def cannot_write_code(self) -> bool:
+        return self.malformed_in_a_row >= (5 if self.good else 2)
+
+    @property
+    def mostly_fails(self) -> bool:
+        """Errors are how a task is explored, but a character that mostly fails does not live."""
+        return self.bad >= 6 and self.bad > 2 * self.good
 
 
 class Stage:
@@ -89,8 +91,8 @@ class Stage:
         if self.interface == "tools":
             return _from_calls(reply, self.menu)
         move = _from_text(reply, menu=self.menu)
-        if or_code and move.code is None and (written := _from_text(reply)).code is not None:
-            return written
+        if or_code and move.code is None and "{" not in move.said.content[:10]:
+            return _from_text(reply)  # a server that does not enforce the schema let it through
         return move
 
 

@@ -90,9 +90,8 @@ class Mind:
         return "choice" if self.state.stepped_down else "code"
 
     @property
-    def should_step_down(self) -> bool:
-        automatic = self.manner.interface == "auto" and not self.state.stepped_down
-        return automatic and self.state.form.keeps_failing
+    def may_step_down(self) -> bool:
+        return self.manner.interface == "auto" and not self.state.stepped_down
 
     def cell(self, move: Move, **options: Any) -> p.Cell:
         fresh = self.interface == "stateless"

@@ -99,6 +99,8 @@ def waking(since: int, reason: str, printed: str) -> str:
 
 
 def no_action(interface: str) -> str:
+    if interface == "choice":
+        return "Nothing happened, because your reply has no action. Choose one, as a JSON object."
     if interface == "tools":
         return "Nothing happened, because your reply has no call. Call a tool."
     return "Nothing happened, because your reply has no code. Act in one ```python block."

@@ -1,6 +1,8 @@
 """The host's side of the helpers in an agent's cells: `llm_query`, `recall` and `history`."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from townsim.agents.memory import Remembered, terms
@@ -53,6 +55,8 @@ class Services:
         data = parse_json(reply).data
         if data is not None and "value" in data:
             return "value", data["value"]
+        with suppress(ValueError, RecursionError):  # a bare value, where no schema is enforced
+            return "value", json.loads(prose_of(reply))
         return "unusable", 'it was not a JSON object with a "value"'
 
 

@@ -166,7 +166,7 @@ class Task:
         self.thinker.session._use()
         self.thinker.save()
         # A menu is no use for a task that only code can do.
-        if mind.should_step_down and self._schema() is not None:
+        if mind.may_step_down and mind.state.form.cannot_write_code and self._schema() is not None:
             mind.state.stepped_down = bool((await self._briefing("choice")).offers)
         briefing = await self._briefing(mind.interface)
         move = await mind.decide(

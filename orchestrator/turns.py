@@ -71,7 +71,8 @@ class Turn:
         if self.seat.model is None:
             return p.Observe(self.name, "routine")
         state = self.mind.state
-        state.stepped_down |= self.mind.should_step_down
+        if self.mind.may_step_down:
+            state.stepped_down = state.form.cannot_write_code or state.form.mostly_fails
         if self._observed is None and state.rest is not None and self.tick > state.rest.until:
             self._wake("your time is up")
         since = state.rest.looked if state.rest is not None and self._observed is None else None

@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 from barter import Fair
-from fake_server import FakeServer, completion
+from fake_server import FakeServer, completion, error
 from sample_worlds import Farmer, Village
 
 from townsim import Agent, OpenAIModel, Reply, Run, Runtime, ScriptedModel, Simulation, ToolCall
@@ -151,3 +151,24 @@ def test_auto_stays_on_code_where_there_is_nothing_to_choose():
         model = ScriptedModel([code("oops")] * 4)
         Agent("analyst", model=model, runtime=rt, max_steps=4).run("Go")
     assert {request.purpose for request in model.requests} == {"code"}
+
+
+def test_auto_leaves_a_task_on_code_however_many_ordinary_errors_it_meets(rt):
+    model = ScriptedModel([*[code("1 / 0")] * 8, "I give up."])
+    assert Agent("ada", model=model, runtime=rt).run("Go").stop_reason == "answered"
+    assert {request.purpose for request in model.requests} == {"code"}
+
+
+def test_a_server_that_wants_an_assistant_after_a_tool_gets_one():
+    call = {"id": "x", "type": "function", "function": {"name": "wait", "arguments": "{}"}}
+
+    def strict(body):
+        if [message["role"] for message in body["messages"][-2:]] == ["tool", "user"]:
+            return error(400, "Unexpected role 'user' after role 'tool'")
+        return completion(None, tool_calls=[call])
+
+    with FakeServer(strict) as server:
+        model = OpenAIModel("fake", base_url=server.url)
+        with Simulation(Fair, agents=1, model=model, interface="tools", backend="inline") as sim:
+            assert sim.run(3).problems == 0
+    assert len(server.requests) == 4

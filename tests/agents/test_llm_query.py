@@ -27,6 +27,7 @@ def run(rt, cell, answer, **options):
     [
         ("str", "<think>hm</think>Paris", "Paris"),
         ("bool", '{"value": true}', True),
+        ("bool", "false", False),
         ("list[int]", 'Sure: {"value": [1, 2]}', [1, 2]),
         ("tuple[str, float]", '{"value": ["a", 1]}', ("a", 1.0)),
     ],

@@ -160,3 +160,12 @@ def test_words_wake_it_even_if_its_habit_then_writes_to_the_same_field(seed):
     told = [request.messages[-1].content for request in model.requests if request.agent == "ada"]
     assert len(told) == 2
     assert "someone spoke to you" in told[1] and "Tick 3." in told[1]
+
+
+def test_a_stateless_agent_s_habit_keeps_the_names_that_it_was_defined_with():
+    sim, _ = sim_with(
+        "to = fair.traders[0]; rest(3, doing=lambda: me.give(to, 1))", interface="stateless"
+    )
+    with sim:
+        assert sim.run(4).failed_cells == 0
+        assert sim.world.traders[1].coins == 7

@@ -216,3 +216,13 @@ def test_a_function_whose_own_work_was_cancelled_fails_the_cell_and_not_the_host
     shared.bridge("fetch", fetch)
     assert ada.execute("fetch()").error.kind == "CancelledError"
     assert ada.execute("1 + 1").output == "2\n"
+
+
+def test_with_a_database_commits_or_rolls_back(shared, ada):
+    db = sqlite3.connect(":memory:")
+    db.execute("CREATE TABLE t (n)")
+    shared.bridge("db", db)
+    ada.execute("with db: db.execute('INSERT INTO t VALUES (1)')")
+    ada.execute("with db: db.execute('INSERT INTO t VALUES (2)'); 1 / 0")
+    assert (db.in_transaction, db.execute("SELECT * FROM t").fetchall()) == (False, [(1,)])
+    db.close()

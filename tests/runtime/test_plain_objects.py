@@ -232,3 +232,13 @@ def test_an_object_too_large_to_save_is_named_under_an_alias_too():
         result = cy.execute("alias[0] = mine[0] = 1; 1 / 0")
     assert list(result.unprotected) == ["alias"]
     assert "except perhaps alias" in result.error
+
+
+def test_a_function_s_own_globals_go_back_when_it_is_called_by_another_name():
+    scope = {"__name__": "__main__"}
+    exec("log = []\ndef post(x):\n log.append(x)\n return len(log)", scope)
+    with Runtime("process") as rt:
+        rt.inject("post", scope["post"])
+        rt.execute("alias = post")
+        rt.execute("alias(1); 1 / 0")
+        assert rt.execute("post(2)").output == "1\n"

@@ -40,3 +40,8 @@ def test_oversized_output_is_kept_in_a_variable(backend):
         assert rt.execute("last_output.split()[500]").output == "'500'\n"
         rt.execute("for i in range(1_000_000): print(i)")
         assert len(rt.retrieve("last_output")) < 1_000_100
+
+
+def test_help_and_display_work_as_a_model_expects(shared):
+    assert "square root" in shared.execute("help(math.sqrt)").output
+    assert shared.execute("display('a')").output == "'a'\n"

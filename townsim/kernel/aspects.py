@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from townsim.kernel.pickling import global_names, is_cell_function
 from townsim.state.rights import CELL_MODULE
 
 WORD = 8
@@ -268,7 +269,11 @@ class Pickled(Aspect):
 
 class Function(Aspect):
     def children(self, obj: Any) -> Iterable[Any]:
-        return [obj.__closure__, obj.__defaults__, obj.__kwdefaults__]
+        parts = [obj.__closure__, obj.__defaults__, obj.__kwdefaults__]
+        scope = obj.__globals__
+        if "__spec__" not in scope and not is_cell_function(obj):  # sent with globals of its own
+            parts.extend(scope[name] for name in global_names(obj.__code__) if name in scope)
+        return parts
 
 
 class Class(Aspect):

@@ -101,6 +101,9 @@ class CellRun:
 
     def _work(self, txn: Transaction) -> None:
         dispatcher.set(self)
+        if self.cell.fresh:  # only now, so that a habit keeps what it was defined with
+            for name in self.session.variables().keys() - {*self.session.descriptions, KEPT_AS}:
+                del self.session.namespace[name]
         code = self.cells.compile(self.cell.source, self.session)
         self.cells.prepare(self.session, self.cell, code)
         self._names = names_in(code)
@@ -194,10 +197,8 @@ class CellRun:
             if hidden is not _ABSENT:
                 namespace[name] = hidden
         if self.cell.fresh:
-            given = self.session.descriptions
-            for name in self.session.variables().keys() - given.keys() - {p.ANSWER}:
-                del namespace[name]
-            namespace.update((name, v) for name, v in self._at_start.items() if name != p.ANSWER)
+            given = self.session.descriptions.keys() & self._at_start.keys()
+            namespace.update((name, self._at_start[name]) for name in given)
         namespace.update(__name__=CELL_MODULE, __builtins__=self.session.builtins)
 
     def _note_changes(self, effects: ChangeSet) -> None:

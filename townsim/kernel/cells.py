@@ -40,6 +40,8 @@ class Cells:
                 "__import__": self._import,
                 SHOW: _show,
                 ASK: _ask,
+                "help": lambda value: _ask(getattr(value, "__name__", "it"), True, value),
+                "display": _show,
                 RESUME: self.resume_stop,
                 DEFER: defer,
                 AWAITABLE: awaitable,

@@ -204,7 +204,7 @@ class Cell(Entry):
     of_agent: bool = False
     """Whether an agent with a model waits for it, and will serve its helpers."""
     fresh: bool = False
-    """Drop the variables that it sets."""
+    """Start without the variables of earlier cells."""
     habit: bool = False
     """Let it know the function that was given to `rest` as `habit`."""
 

@@ -131,6 +131,16 @@ class Bridged(_Proxy):
             return lambda: Rows(database=self)
         raise AttributeError(f"{bridge.name} has no method {name}. It has: {', '.join(dir(self))}")
 
+    def __enter__(self) -> "Bridged":
+        if not self._bridge.is_database:
+            raise TypeError(f"{self._bridge.name} can only be called. Leave out `with`")
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        # `finish` and the time limit also leave a block, and no call can follow either.
+        if failure is None or (isinstance(failure, type) and issubclass(failure, Exception)):
+            (self.rollback if failure else self.commit)()
+
     def __dir__(self) -> list[str]:
         return [method.name for method in self._bridge.methods]
 

@@ -7,7 +7,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from townsim.errors import UsageError
+from townsim.errors import UsageError, WorldError
 from townsim.kernel.parcels import Live, Passengers, copies_of, entity_class, live_part, with_live
 from townsim.kernel.pickling import Pickler, Recipe, Unpickler, hook
 from townsim.kernel.protocol import Define, Found, Parcel, Source
@@ -213,6 +213,8 @@ class Cargo:
             parcel = sender.send(wanted)
         except Exception as error:
             self._forget([*wanted, *self.catalog.met[seen:]])
+            if isinstance(error, WorldError):
+                raise
             names = ", ".join(thing.__name__ for thing in wanted.values())
             raise UsageError(
                 f"the code of {names} cannot be sent to the runtime: {error}.{_BRIDGE}"
