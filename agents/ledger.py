@@ -1,5 +1,7 @@
 """Makes model calls within a budget, records each reply as it arrives, and pays for none twice."""
 
+from collections.abc import Callable
+
 from townsim.agents.budget import Meter
 from townsim.agents.model import Model, Reply, Request, Usage, with_usage
 from townsim.agents.recording import from_stored, name_of, request_digest, to_stored
@@ -71,6 +73,21 @@ class Ledger:
             self._broken = error
             raise
         return from_stored(stored)
+
+    def typed(
+        self, key: CallKey, person: Model, request: Request, read: Callable[[], str]
+    ) -> tuple[str, bool]:
+        """What a person types, and whether it was on record. It is kept like a reply, at no cost."""
+        if key in self._received:
+            return self._received[key].text, True
+        assert self.conversations is not None
+        digest = request_digest(person, request)
+        spare = self.conversations.spare_reply(key, digest)
+        stored = spare or to_stored(Reply(read()))
+        self.conversations.record_call(
+            key, name_of(person), digest, request, stored, reused=spare is not None
+        )
+        return stored.text, spare is not None
 
     async def _call(self, model: Model, request: Request) -> StoredReply:
         async with self.meter.admit(model, request):

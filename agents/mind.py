@@ -51,6 +51,8 @@ class Rest:
     looked: int = 0
     """The entry up to which it has been checked whether anyone spoke to the character."""
     printed: str = ""
+    by_person: bool = False
+    """A person who takes a character over is not held to its model's rest."""
 
 
 @dataclass
@@ -103,11 +105,13 @@ class Mind:
         self.state.unheard += tuple(filter(None, news))
 
     def observe(self, tick: int, briefing: p.Briefing) -> None:
-        recalled = []
-        if "memory" in briefing.helpers:
-            count = self.manner.memory.recalled
-            recalled = self.memories.recall(briefing.observation, tick, count, only_relevant=True)
-        self.tell(prompts.observation(tick, briefing, recalled))
+        self.tell(prompts.observation(tick, briefing, self.recalled(tick, briefing)))
+
+    def recalled(self, tick: int, briefing: p.Briefing) -> list[Remembered]:
+        if "memory" not in briefing.helpers:
+            return []
+        count = self.manner.memory.recalled
+        return self.memories.recall(briefing.observation, tick, count, only_relevant=True)
 
     def hear(self, result: CellResult, tick: int, *, sealed: bool = False) -> None:
         """Take in the result of the cell that the model's reply became."""

@@ -8,6 +8,7 @@ from townsim.errors import UsageError, WorldError
 from townsim.kernel import protocol as p
 from townsim.kernel.kernel import author_of
 from townsim.kernel.seeding import digest
+from townsim.orchestrator.playing import turn_of
 from townsim.orchestrator.reports import TickReport
 from townsim.orchestrator.tape import Tape
 from townsim.orchestrator.turns import Calls, Seat, Turn
@@ -68,7 +69,7 @@ class Lockstep:
         # Each name has its own draw, so one character more or less does not reorder the others.
         order = sorted(players.acting, key=lambda name: digest(self.seed, self.tick, name, "order"))
         for name in order:
-            self.turns[name] = Turn(
+            self.turns[name] = turn_of(seats[name])(
                 seats[name], self.calls, self.tick, self._problem, sealed=players.simultaneous
             )
         everyone = going = list(self.turns.values())
@@ -89,6 +90,7 @@ class Lockstep:
             scene=measures.scene,
             cells=self.cells,
             problems=self.problems,
+            stepped_down=[turn.name for turn in everyone if turn.stepped_down],
             output="".join(self.output),
         )
         return report, survey

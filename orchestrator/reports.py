@@ -18,6 +18,8 @@ class TickReport:
     """In the order in which they ran. An intervention's author is `orchestrator`."""
     problems: list[tuple[str, str]] = field(default_factory=list)
     """Each agent that could not send a cell, and why: its reply, its model or its own hooks."""
+    stepped_down: list[str] = field(default_factory=list)
+    """The agents that `auto` moved from `code` to `choice` in this tick."""
     output: str = ""
     """What the world's hooks printed."""
     usage: Usage = Usage()

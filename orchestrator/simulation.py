@@ -257,8 +257,10 @@ class Simulation:
         self._logbook = Logbook(file, conversations)
         self._ledger = Ledger(Meter(Budget()), conversations)
         self.budget = budget or Budget()
+        person = None if casting else stored.get("person")
         casting = casting or Casting.recorded(stored)
         self._troupe = Troupe(self._link, casting, conversations, manner_of(stored, memory))
+        self._troupe.person = person
         self._setup_output = ""
 
     def _set_up(self, world: type[World], agents: int, fields: dict[str, Any]) -> None:

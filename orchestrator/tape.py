@@ -30,6 +30,10 @@ class Tape:
         for logged in filter(_belongs_to_the_tick, already_run):
             self._waiting[_key(logged.entry)].append(logged)
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._waiting.values())
+
     def has_next(self, entry: p.Entry) -> bool:
         return bool(self._waiting and self._waiting.get(_key(entry)))
 

@@ -7,6 +7,7 @@ from townsim.agents.forecast import forecast
 from townsim.agents.memory import Memory
 from townsim.agents.mind import Manner, Mind
 from townsim.agents.model import Request, Usage
+from townsim.agents.person import Desk, EmptyDesk, Person, PersonMind
 from townsim.agents.recording import load_mind
 from townsim.errors import UsageError, WorldError
 from townsim.kernel import protocol as p
@@ -43,6 +44,15 @@ class Troupe:
         self.manner = manner
         self._seats: dict[str, Seat] = {}
         self._as_of = 0
+        self.person: str | None = None
+        """The session of the character that a person plays."""
+        self._desk: Desk = EmptyDesk()
+
+    def hand_over(self, session: str | None, desk: Desk, entry: int) -> None:
+        """Let a person play this character, or none. `entry` ends the last whole tick."""
+        self.person, self._desk = session, desk
+        self.conversations.file.set(person=session)
+        self.rewind(entry)
 
     def rewind(self, entry: int) -> None:
         """Go back to the conversations as they were recorded at this entry."""
@@ -59,11 +69,13 @@ class Troupe:
                 player, Address(self.link, ("name", "me", name), "me").get
             )
             mind = Mind(name, self.manner)
+            if name == self.person:
+                model, mind = Person(self._desk, model), PersonMind(name, self.manner, self._desk)
             if model is not None:
                 load_mind(self.conversations, mind, self._as_of)
             self._seats[name] = Seat(name, model, mind)
         if new:
-            self.conversations.file.set(**self.casting.record())
+            self.conversations.file.set(**self.casting.record(), person=self.person)
         return {player.session: self._seats[player.session] for player in players}
 
     def prompt(self, name: str, tick: int) -> Request:
@@ -80,6 +92,7 @@ class Troupe:
 
     def estimate(self, tick: int, ticks: int) -> Usage:
         played = [name for name, seat in self.seats(self.players()).items() if seat.model]
+        played = [name for name in played if name != self.person]
         for name in played[:3]:
             try:
                 return forecast(self.prompt(name, tick), len(played), ticks, self.manner.context)

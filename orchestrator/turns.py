@@ -31,6 +31,8 @@ class Seat:
 class Calls(Protocol):
     def ask(self, seat: Seat, request: Request) -> Awaitable[Reply]: ...
 
+    def typed(self, seat: Seat, request: Request, read: Callable[[], str]) -> tuple[str, bool]: ...
+
     def transcript(self, seat: Seat) -> list[str]: ...
 
 
@@ -57,6 +59,7 @@ class Turn:
         self.goes_on = True
         self.thoughts = 0
         """How many of its steps have asked the model."""
+        self.stepped_down = False
         self._briefing = p.Briefing()
         self._observed: int | None = None
         self._resting = False
@@ -73,6 +76,7 @@ class Turn:
         state = self.mind.state
         if self.mind.may_step_down:
             state.stepped_down = state.form.cannot_write_code or state.form.mostly_fails
+            self.stepped_down = state.stepped_down
         if self._observed is None and state.rest is not None and self.tick > state.rest.until:
             self._wake("your time is up")
         since = state.rest.looked if state.rest is not None and self._observed is None else None

@@ -155,6 +155,7 @@ class CellRun:
                 stopped=failure.stopped, called_out=self._calls > 0, unprotected=doubts
             )
             failure.message += f" {left}"
+        outcome.moves = len(session.moves) if self.cell.sealed else 0
         self._tidy_namespace()
         plans = self.plans if failure is None else self._sure
         if plans.memories or plans.rest:

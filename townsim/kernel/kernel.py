@@ -82,6 +82,7 @@ class Kernel:
             p.Describe: self._brief,
             p.Step: lambda _: self.hooks.step(),
             p.Survey: lambda _: self.hooks.survey(),
+            p.Glance: lambda _: self.hooks.survey(),
             p.Look: self._look,
             p.Retrieve: self._retrieve,
             p.Protections: lambda _: p.Outcome(value=self.warden.protection()),

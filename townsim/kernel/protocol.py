@@ -278,6 +278,10 @@ class Describe(Query):
     """Observe too, as if this tick had begun."""
 
 
+class Glance(Query):
+    """What a `Survey` would find now."""
+
+
 class Who(Query):
     """The characters that are in the world."""
 
@@ -396,6 +400,8 @@ class Outcome(Data):
     unprotected: list[str] = []
     plans: Plans | None = None
     value: "Value | None" = None
+    moves: int = 0
+    """For a sealed cell, how many moves its session has now chosen."""
 
 
 class SavedEntity(msgspec.Struct):
@@ -492,7 +498,7 @@ class Redo(Query):
     """If false, only the recorded changes are applied."""
 
 
-Message = AnyEntry | Look | Retrieve | Describe | Who | Protections | Save | Restore | Redo
+Message = AnyEntry | Look | Retrieve | Describe | Glance | Who | Protections | Save | Restore | Redo
 
 encode = msgspec.msgpack.Encoder().encode
 decode_entry = msgspec.msgpack.Decoder(AnyEntry).decode

@@ -16,6 +16,8 @@ _REMEMBERED_TEXTS = 50_000
 
 ASIDES = ("summary", "reflection", "query")
 """The purposes of calls that are no step of a conversation."""
+PERSON = "person"
+"""The purpose, and the model's name, under which what a person typed is stored."""
 
 
 class Said(Protocol):

@@ -10,7 +10,7 @@ import msgspec
 
 from townsim.errors import UsageError
 from townsim.runs import database
-from townsim.runs.conversations import chain, decode_reply
+from townsim.runs.conversations import PERSON, chain, decode_reply
 from townsim.runs.database import PathLike
 from townsim.runs.entries import decode_effects
 from townsim.runs.history import picture_at
@@ -116,6 +116,7 @@ class Run:
     def calls(self, tick: int | None = None) -> list[Record]:
         """Every model call, with its reply and usage. `prompt(id)` gives what was asked."""
         select = "SELECT id, tick, agent, number, purpose, model, reused, reply FROM calls"
+        select += f" WHERE purpose != '{PERSON}'"
         with database.reading(self.path) as db:
             calls = _records(_of_tick(db, select, tick), "reused")
             for call in calls:

@@ -21,7 +21,7 @@ log = logging.getLogger("townsim.runtime")
 _ATTEMPTS = 3
 _REDO_BATCH = 2_000
 _CELLS = (p.Cell, p.Answer, p.RefCell, p.Reveal)
-_HOOKS = (p.Setup, p.BeginTick, p.Cast, p.Observe, p.Describe, p.Who, p.Step, p.Survey)
+_HOOKS = (p.Setup, p.BeginTick, p.Cast, p.Observe, p.Describe, p.Who, p.Step, p.Survey, p.Glance)
 
 
 class _Unusable(Exception):
@@ -114,7 +114,7 @@ class Engine:
                 self.waiting.pop(logged.entry.cell, None)
 
     def ask(
-        self, query: p.Look | p.Retrieve | p.Describe | p.Who | p.Protections | p.Save
+        self, query: p.Look | p.Retrieve | p.Describe | p.Glance | p.Who | p.Protections | p.Save
     ) -> p.Outcome:
         with self.lock:
             self.start()

@@ -123,6 +123,7 @@ class CellResult:
         self.unprotected = outcome.unprotected
         """The injected objects that it reached, and that could not be saved for a rollback."""
         self._plans = outcome.plans or p.Plans()
+        self._moves = outcome.moves
         self._effects = outcome.effects
         self._viewer = outcome.viewer
 
