@@ -77,7 +77,7 @@ class Ledger:
     def typed(
         self, key: CallKey, person: Model, request: Request, read: Callable[[], str]
     ) -> tuple[str, bool]:
-        """What a person types, and whether it was on record. It is kept like a reply, at no cost."""
+        """What a person types, and whether it was on record. It is kept like a reply."""
         if key in self._received:
             return self._received[key].text, True
         assert self.conversations is not None

@@ -47,6 +47,8 @@ class Troupe:
         self.person: str | None = None
         """The session of the character that a person plays."""
         self._desk: Desk = EmptyDesk()
+        self.has_lost_person = False
+        """Whether that character was no longer in the world when the latest tick began."""
 
     def hand_over(self, session: str | None, desk: Desk, entry: int) -> None:
         """Let a person play this character, or none. `entry` ends the last whole tick."""
@@ -76,7 +78,9 @@ class Troupe:
             self._seats[name] = Seat(name, model, mind)
         if new:
             self.conversations.file.set(**self.casting.record(), person=self.person)
-        return {player.session: self._seats[player.session] for player in players}
+        seats = {player.session: self._seats[player.session] for player in players}
+        self.has_lost_person = self.person is not None and self.person not in seats
+        return seats
 
     def prompt(self, name: str, tick: int) -> Request:
         seats = self.seats(self.players())

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rich.text import Text
 
@@ -10,10 +11,12 @@ from townsim.cli.display import Opening
 from townsim.cli.options import SMALL_RUN
 from townsim.cli.panes import Notice, beside, boxed, row, titled
 from townsim.cli.plan import Plan
-from townsim.cli.story import news_of
+from townsim.cli.story import intervention, news_of, step_downs
 from townsim.cli.streetmap import StreetMap, has_map
 from townsim.cli.text import count, fit, printable
+from townsim.kernel.protocol import Measures
 from townsim.orchestrator.reports import TickReport
+from townsim.runtime.results import CellResult
 
 _WIDE = 120
 _SMALLEST = (40, 12)
@@ -32,6 +35,8 @@ class Board:
         self._notices: deque[Notice] = deque(maxlen=60)
         self._totals: Counter[str] = Counter()
         self._has_speech = False
+        self.hint = ("", "")
+        """What to say of the keyboard, and in which style."""
         self._map: tuple[object, StreetMap] | None = None
 
     @property
@@ -52,6 +57,18 @@ class Board:
             self.note(f"{who}{f' and {others:,} more' if others else ''}: {why}", "bold red")
         for line in news_of(report):
             self.note(line, "bold magenta")
+        for line in step_downs(report):
+            self.note(line, "bold yellow")
+
+    def amend(self, cell: CellResult, measures: Measures | None) -> None:
+        """Take in what the orchestrator has changed since the latest tick."""
+        now = replace(self._now, cells=[*self._now.cells, cell])
+        if measures is not None:
+            now = replace(
+                now, scene=measures.scene, metrics=measures.metrics, agents=measures.agents
+            )
+        self._reports[-1], self._metrics[-1], self._map = now, now.metrics, None
+        self.note(intervention(cell), "bold magenta")
 
     def note(self, text: str, style: str) -> None:
         self._notices.append(Notice(self._now.tick, text, style))
@@ -134,14 +151,16 @@ class Board:
         length = width // 8 if width < _WIDE else width // 4
         full = length * (tick - first) // max(last - first, 1)
         line.append(printable("━" * full), "green").append(printable("─" * (length - full)), "dim")
+        hint = row(width - line.cell_len, self.hint)
         facts = row(
-            width - line.cell_len - 1,
+            width - line.cell_len - hint.cell_len - 2,
             (count(totals["cells"], "cell"), ""),
             (f"· {totals['failed']:,} failed" if totals["failed"] else "", "red"),
             (f"· {count(totals['problems'], 'problem')}" if totals["problems"] else "", "red"),
             (f"· {count(models.usage.tokens, 'token')}", ""),
         )
-        return Text.assemble(line, " ", facts)
+        gap = width - line.cell_len - facts.cell_len - hint.cell_len - 1
+        return Text.assemble(line, " ", facts, " " * gap, hint)
 
     def _roster(self, width: int, seconds: float) -> Text:
         roster, command = self._opening.roster, self._plan.try_with_model

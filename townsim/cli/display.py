@@ -10,7 +10,7 @@ from townsim.cli.outcome import Outcome
 from townsim.cli.plan import Plan
 from townsim.cli.roster import Roster
 from townsim.cli.spending import agrees
-from townsim.cli.story import news_of
+from townsim.cli.story import news_of, step_downs
 from townsim.cli.text import count, fit, metrics_line, one_line, printable
 from townsim.orchestrator.reports import TickReport
 
@@ -118,6 +118,7 @@ class PlainDisplay(_Printer):
             metrics_line(report.metrics),
         ]
         details = [f"news: {line}" for line in news_of(report)]
+        details += [f"note: {line}" for line in step_downs(report)]
         details += [
             f"{who} says: {words}" for who, words in (scene.speech if scene else [])[:_SAMPLE]
         ]

@@ -12,7 +12,9 @@ from townsim.cli import process
 from townsim.cli.display import Display, JsonDisplay, Opening, PlainDisplay
 from townsim.cli.models import Models
 from townsim.cli.outcome import Outcome
+from townsim.cli.pause import offer_pause
 from townsim.cli.plan import Plan
+from townsim.cli.play import PlayDisplay, Seating
 from townsim.cli.roster import Roster, roster_of
 from townsim.cli.stored import world_file
 from townsim.cli.story import Story
@@ -46,8 +48,11 @@ def drive(prepare: Callable[[], Plan], *, pace: float, as_json: bool) -> int:
     readied: list[Simulation] = []
     outcome = Outcome(story=Story(), models=Models())
     mistake = None
+    seatings: list[Seating] = []
 
     def ready(simulation: Simulation) -> None:
+        screen = display if isinstance(display, PlayDisplay) else None
+        seatings.append(Seating(plan.part, simulation, screen))
         _ready(plan, display, simulation)
         readied.append(simulation)
 
@@ -61,10 +66,14 @@ def drive(prepare: Callable[[], Plan], *, pace: float, as_json: bool) -> int:
             plan = prepare()
             outcome.models, outcome.try_with_model = plan.models, plan.try_with_model
             outcome.budget = plan.spending.budget
+            if plan.part.name is not None:
+                display = PlayDisplay(
+                    sys.stdout, display if isinstance(display, JsonDisplay) else None
+                )
             stack.callback(display.close)
             display.open(plan)
             simulation = stack.enter_context(plan.start(ready))
-            _play(plan, simulation, display, outcome)
+            _play(plan, simulation, display, outcome, seatings[0])
         except KeyboardInterrupt:
             outcome.reason = "interrupted."
         except StorageError as error:
@@ -134,11 +143,15 @@ def _keep_old_models(simulation: Simulation) -> None:
     simulation._file.set(**{k: v for k, v in simulation._settings.items() if k in names})
 
 
-def _play(plan: Plan, simulation: Simulation, display: Display, outcome: Outcome) -> None:
+def _play(
+    plan: Plan, simulation: Simulation, display: Display, outcome: Outcome, seating: Seating
+) -> None:
     def on_tick(report: TickReport) -> None:
         plan.models.check_answered(_PATIENCE)
         outcome.story.add(report)
+        seating.after_tick()
         display.tick(report)
+        offer_pause(simulation, display, outcome.story)
 
     try:
         outcome.run_file = simulation.path
@@ -153,6 +166,7 @@ def _play(plan: Plan, simulation: Simulation, display: Display, outcome: Outcome
             if tick > summary.ticks:
                 logging.getLogger("townsim").warning("the world was done before --at %d.", tick)
         display.linger()
+        offer_pause(simulation, display, outcome.story)
     except UsageError:
         raise
     except TownsimError as error:
@@ -172,6 +186,7 @@ def _play(plan: Plan, simulation: Simulation, display: Display, outcome: Outcome
 def _carry_on(plan: Plan, simulation: Simulation, error: TownsimError | None = None) -> str:
     """A budget is for one command, so this has it again, unless it was too small for any call."""
     words = ["townsim resume", shlex.quote(short_path(simulation.path)), *plan.place]
+    words += plan.part.flags()
     if plan.resumes and plan.models.unproven:
         words += plan.models.flags.words()
     if plan.models.calls or not isinstance(error, BudgetSpent):

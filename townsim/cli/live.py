@@ -2,9 +2,12 @@
 
 import threading
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TextIO
 
-from rich.console import Console, ConsoleOptions, RenderResult
+from rich.console import Console, ConsoleOptions, ConsoleRenderable, RenderResult
+from rich.control import Control
 from rich.live import Live
 from rich.padding import Padding
 from rich.text import Text
@@ -13,16 +16,40 @@ from townsim.cli import process
 from townsim.cli.board import Board, spinner
 from townsim.cli.display import Opening
 from townsim.cli.outcome import Outcome
+from townsim.cli.panes import titled
 from townsim.cli.plan import Plan
 from townsim.cli.spending import agrees
+from townsim.cli.terminal import KeyWatch, modes_kept
 from townsim.cli.text import fit, one_line
+from townsim.kernel.protocol import Measures
 from townsim.orchestrator.reports import TickReport
+from townsim.runtime.results import CellResult
 
 _FRAMES_PER_SECOND = 12
 _WALKING_SHARE, _LONGEST_WALK = 0.45, 1.5
 _LONGEST_MESSAGE = 600
 # Terminals disagree on the width of some scripts, and a line that wrapped would scroll the view.
 _WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+_PROMPT_ROWS = 7
+"""Kept free under the view in a pause, so that it does not jump with each cell."""
+_FOOT_ROWS = 3
+
+
+class _Live(Live):
+    held = False
+    """Whether the screen is someone else's for now."""
+
+    def refresh(self) -> None:
+        with self._lock:
+            if not self.held:
+                super().refresh()
+
+    def process_renderables(self, renderables: list[ConsoleRenderable]) -> list[ConsoleRenderable]:
+        return renderables if self.held else super().process_renderables(renderables)
+
+    def hold(self) -> None:
+        with self._lock:
+            self.held = True
 
 
 class LiveDisplay:
@@ -30,10 +57,12 @@ class LiveDisplay:
         self._console = Console(file=out, markup=False, emoji=False, highlight=False)
         self._pace = pace
         self._lock = threading.RLock()
-        self._live: Live | None = None
+        self._live: _Live | None = None
         self._board: Board | None = None
         self._early_warnings: list[str] = []
         self._forecast = ""
+        self._space = KeyWatch(b" ")
+        self._stack = ExitStack()
         self._shown_at = self._due_at = time.monotonic()
 
     @property
@@ -43,7 +72,7 @@ class LiveDisplay:
     def open(self, plan: Plan) -> None:
         self._plan = plan
         # The inline backend swaps the standard streams while cells run, so rich must not.
-        self._live = Live(
+        self._live = _Live(
             self,
             console=self._console,
             screen=True,
@@ -51,6 +80,9 @@ class LiveDisplay:
             redirect_stdout=False,
             redirect_stderr=False,
         )
+        self._stack.enter_context(modes_kept(self._step_aside, self._come_back))
+        self._stack.callback(self._space.stop)
+        self._space.start()
         self._console.file.write(_WRAP_OFF)
         self._live.start(refresh=True)
 
@@ -96,7 +128,66 @@ class LiveDisplay:
         self._live.refresh()
         self._wait()
 
+    def pause_if_asked(self, converse: Callable[[], None]) -> None:
+        if self._space.pressed.is_set():
+            self._space.stop()
+            converse()
+            self._space.start()
+            self._shown_at = self._due_at = time.monotonic() - _LONGEST_WALK
+            self._take_screen()
+
+    def hold(self, earlier: list[Text], latest: list[Text]) -> None:
+        assert self._live is not None and self._board is not None
+        self._live.hold()
+        console, (width, height) = self._console, self._console.size
+        new = [row for line in latest for row in line.wrap(console, width, overflow="fold")]
+        rows = max(_PROMPT_ROWS, len(new) + 2)
+        console.file.write(_WRAP_ON)
+        if rows + _FOOT_ROWS >= height:  # only the ordinary screen can be scrolled back
+            self._use_own_screen(False)
+            console.print(*latest, sep="\n", soft_wrap=True)
+        else:
+            old = [row for line in earlier[-rows:] for row in line.wrap(console, width)]
+            with self._lock:
+                self._board.hint = ("paused", "bold yellow")
+                view = self._board.lines(width, height - rows - 1, walked=1, seconds=0)
+            rule = titled("Paused. An empty line goes on", [], width, 1)
+            self._use_own_screen(True)
+            console.control(Control.clear(), Control.home())
+            for line in (*view, *rule, *(old + new)[2 - rows :]):
+                console.print(line, no_wrap=True, overflow="crop")
+        console.show_cursor(True)
+
+    def amend(self, cell: CellResult, measures: Measures | None) -> None:
+        assert self._board is not None
+        with self._lock:
+            self._board.amend(cell, measures)
+
+    def _use_own_screen(self, wanted: bool) -> None:
+        if self._console.is_alt_screen != wanted:
+            self._console.set_alt_screen(wanted)
+
+    def _take_screen(self) -> None:
+        assert self._live is not None
+        self._use_own_screen(True)
+        self._console.show_cursor(False)
+        self._console.file.write(_WRAP_OFF)
+        self._live.held = False
+
+    def _step_aside(self) -> None:
+        assert self._live is not None
+        self._was_held = self._live.held
+        self._live.hold()
+        self._console.file.write(_WRAP_ON)
+        self._use_own_screen(False)
+        self._console.show_cursor(True)
+
+    def _come_back(self) -> None:
+        if not self._was_held:
+            self._take_screen()
+
     def close(self) -> None:
+        self._stack.close()
         if self._live is not None:
             self._live.stop()
             print(_WRAP_ON, end="", file=self._console.file, flush=True)
@@ -116,7 +207,7 @@ class LiveDisplay:
                     self._console.print(Padding(line, (0, 0, 0, 2), expand=False))
 
     def _wait(self) -> None:
-        time.sleep(max(0, self._due_at - time.monotonic()))
+        self._space.pressed.wait(max(0, self._due_at - time.monotonic()))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         with self._lock:
@@ -124,6 +215,10 @@ class LiveDisplay:
             if self._board is None:
                 lines = [Text(one_line(f"{spinner(seconds)} Starting {self._plan.title}"))]
             else:
+                if self._space.pressed.is_set():
+                    self._board.hint = ("pausing after this tick…", "bold reverse yellow")
+                else:
+                    self._board.hint = ("space pauses" if self._space.is_on else "", "cyan")
                 walk = min(self._pace * _WALKING_SHARE, _LONGEST_WALK)
                 walked = min(seconds / walk, 1) if walk else 1
                 lines = self._board.lines(*options.size, walked=walked, seconds=seconds)

@@ -63,6 +63,10 @@ def run(
     max_steps: Annotated[
         int, typer.Option(metavar="N", min=1, help="Most model calls per character and tick.")
     ] = 3,
+    context: Annotated[
+        int, typer.Option(metavar="TOKENS", help="The models' context window.")
+    ] = 8_000,
+    play: o.Play = None,
     temperature: o.Temperature = None,
     reply_tokens: o.ReplyTokens = None,
     show_prompt: Annotated[
@@ -91,6 +95,7 @@ def run(
     """Run a world, with or without a model."""
     from townsim.cli.driver import drive
     from townsim.cli.models import ModelFlags
+    from townsim.cli.plan import Part
     from townsim.cli.prompt import print_prompt
     from townsim.cli.run import RunFlags
     from townsim.cli.spending import Spending
@@ -106,6 +111,8 @@ def run(
         models=ModelFlags(model or [], base_url, temperature, reply_tokens),
         interface=interface,
         max_steps=max_steps,
+        context=context,
+        part=Part.of(play),
         out=out,
         overwrite=overwrite,
         spending=Spending.of(
@@ -125,6 +132,8 @@ def resume(
     file: o.RunFile,
     ticks: o.MoreTicks = None,
     world: o.NewCode = None,
+    play: o.Play = None,
+    no_play: o.NoPlay = False,
     model: o.OtherModels = None,
     base_url: o.OtherUrl = None,
     temperature: o.OtherTemperature = None,
@@ -143,6 +152,7 @@ def resume(
     """Carry a run on from where it stopped. This runs the code in the file."""
     from townsim.cli.driver import drive
     from townsim.cli.models import ModelFlags
+    from townsim.cli.plan import Part
     from townsim.cli.spending import Spending
     from townsim.cli.stored import StoredFlags
 
@@ -150,6 +160,7 @@ def resume(
         file=file,
         ticks=ticks,
         world=world,
+        part=Part.of(play, no_play),
         models=ModelFlags(model or [], base_url, temperature, reply_tokens),
         spending=Spending.of(
             max_calls, max_tokens, max_cost, input_price, output_price, agreed=yes
@@ -191,6 +202,8 @@ def fork(
     overwrite: o.Overwrite = False,
     ticks: o.MoreTicks = None,
     world: o.NewCode = None,
+    play: o.Play = None,
+    no_play: o.NoPlay = False,
     model: o.OtherModels = None,
     base_url: o.OtherUrl = None,
     temperature: o.OtherTemperature = None,
@@ -209,6 +222,7 @@ def fork(
     """Branch a run into a new file, and run the branch. This runs the code in the file."""
     from townsim.cli.driver import drive
     from townsim.cli.models import ModelFlags
+    from townsim.cli.plan import Part
     from townsim.cli.spending import Spending
     from townsim.cli.stored import StoredFlags
 
@@ -216,6 +230,7 @@ def fork(
         file=file,
         ticks=ticks,
         world=world,
+        part=Part.of(play, no_play),
         models=ModelFlags(model or [], base_url, temperature, reply_tokens),
         spending=Spending.of(
             max_calls, max_tokens, max_cost, input_price, output_price, agreed=yes

@@ -89,6 +89,13 @@ Pace = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
+Play = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Play this character yourself.")
+]
+NoPlay = Annotated[
+    bool, typer.Option("--no-play", help="Give a played character back to its model or routine.")
+]
+
 RunFile = Annotated[Path, typer.Argument(metavar="FILE", help="A run file.", readable=False)]
 Out = Annotated[
     Path | None,

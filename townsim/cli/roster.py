@@ -19,19 +19,22 @@ class Roster:
 def roster_of(simulation: Simulation) -> Roster:
     players, casting = simulation._troupe.players(), simulation._troupe.casting
     groups: dict[str | None, list[Player]] = defaultdict(list)
-    for player in players:
+    person = simulation._troupe.person
+    for player in (each for each in players if each.session != person):
         model = casting.model_for(player, lambda: None)
         groups[None if model is None else model.name].append(player)
     ruled = groups.pop(None, [])
     if not players:
         return Roster(text="The world has no characters.")
-    if not groups:
+    if not groups and person is None:
         return Roster(len(ruled), False, "The characters are rule-based, with no language model.")
     kinds = Counter(player.kinds[0] for player in players)
     parts = [f"{name} plays {_who(group, kinds)}." for name, group in groups.items()]
+    if person is not None:
+        parts.insert(0, f"A person plays {person}.")
     if ruled:
         parts.append(f"Rule-based: {_who(ruled, kinds)}.")
-    return Roster(len(ruled), True, " ".join(parts))
+    return Roster(len(ruled), bool(groups), " ".join(parts))
 
 
 def _who(group: list[Player], everyone: Counter[str]) -> str:

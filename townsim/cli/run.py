@@ -9,7 +9,7 @@ from pathlib import Path
 from townsim.agents.interfaces import Interface
 from townsim.cli.models import ModelFlags, Models
 from townsim.cli.options import SMALL_RUN
-from townsim.cli.plan import Plan
+from townsim.cli.plan import Part, Plan
 from townsim.cli.settings import read_settings
 from townsim.cli.spending import Spending
 from townsim.cli.stored import place_flags
@@ -38,6 +38,8 @@ class RunFlags:
     models: ModelFlags
     interface: Interface
     max_steps: int
+    context: int
+    part: Part
     out: Path | None
     overwrite: bool
     spending: Spending
@@ -61,6 +63,7 @@ class RunFlags:
             models=models,
             spending=self.spending,
             place=place_flags(None, self.address),
+            part=self.part,
             interventions=self.interventions,
             try_with_model=with_model(self.world),
         )
@@ -84,6 +87,7 @@ class RunFlags:
             settings=settings,
             interface=self.interface,
             max_steps=self.max_steps,
+            context=self.context,
             backend=self.backend,
             address=self.address,
             limits=None if self.time_limit is None else Limits(time=self.time_limit),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from townsim.cli.models import ModelFlags, Models
-from townsim.cli.plan import Plan, Ready
+from townsim.cli.plan import Part, Plan, Ready
 from townsim.cli.spending import Spending
 from townsim.cli.text import short_path
 from townsim.errors import UsageError
@@ -57,6 +57,7 @@ class StoredFlags:
     file: Path
     ticks: int | None
     world: Path | None
+    part: Part
     models: ModelFlags
     spending: Spending
     backend: BackendName | None
@@ -110,5 +111,6 @@ class StoredFlags:
             ticks=self.ticks,
             models=models,
             spending=self.spending,
+            part=self.part.continuing(settings),
             place=place_flags(self.backend, self.address),
         )

@@ -4,14 +4,26 @@ from collections import Counter, deque
 
 from townsim.cli.cells import code_of, is_intervention
 from townsim.orchestrator.reports import TickReport
+from townsim.runtime.results import CellResult
 
 _MOST_KINDS = 1_000
 _LAST_LINES = 10
 
 
+def intervention(cell: CellResult) -> str:
+    return f"Intervention: {code_of(cell)}"
+
+
 def news_of(report: TickReport) -> list[str]:
-    ran = [f"Intervention: {code_of(cell)}" for cell in report.cells if is_intervention(cell)]
+    ran = [intervention(cell) for cell in report.cells if is_intervention(cell)]
     return ran + (report.scene.news if report.scene else [])
+
+
+def step_downs(report: TickReport) -> list[str]:
+    if not (names := report.stepped_down):
+        return []
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return [f"{', '.join(names[:3])}{more} kept failing at code, and stepped down to choice."]
 
 
 class Story:
