@@ -114,6 +114,7 @@ class Terminal:
     def __init__(self, cli, args, size):
         self._ours, theirs = pty.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
+        self.first_modes = self.modes
         self.process = cli.start(*args, stdin=theirs, stdout=theirs, stderr=theirs)
         os.close(theirs)
         self.data = b""
@@ -132,6 +133,21 @@ class Terminal:
         self.read(lambda: question.encode() in self.data)
         os.write(self._ours, text.encode())
         return self
+
+    def type(self, keys, then):
+        """Press keys, and wait for the text that they lead to."""
+        start = len(self.data)
+        os.write(self._ours, keys.encode())
+        self.read(lambda: then in self.text(start))
+        assert then in self.text(start), self.text()
+        return self.text(start)
+
+    def text(self, start=0):
+        return ESCAPE.sub("", self.data[start:].decode(errors="replace"))
+
+    @property
+    def modes(self):
+        return termios.tcgetattr(self._ours)
 
     def finish(self, status=0):
         self.read()

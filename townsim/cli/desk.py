@@ -17,11 +17,11 @@ _ACTION = "    @action def "
 _FENCE = re.compile(r"^`{3,}\n?", re.MULTILINE)
 _HOW = [
     ("(empty line)", "pass, or end a block"),
-    ("me.name, x?", "look at anything; looking and mistakes do not use up the turn"),
+    ("me.name, x?", "look around; that and mistakes do not use up the turn"),
     ("?  ??", "show this again; list all names and fields"),
     ("Ctrl-D", "stop; the run can be resumed"),
 ]
-_REST = ("rest(8, until=f)", "skip 8 turns, or until f() is true; doing=g runs g() in each")
+_REST = ("rest(8, until=f)", "skip up to 8 turns; with doing=g, g() acts in each")
 
 
 class LeftTheDesk(TownsimError):
@@ -124,7 +124,7 @@ def _introduction(briefing: Briefing) -> list[Text]:
         *_lines(briefing.instructions),
         Text(),
         *_section("Your actions", actions),
-        *_section(f"Type Python. You have {', '.join(names)}", [f"{k}  # {v}" for k, v in how]),
+        *_section(f"Type Python, using {', '.join(names)}", [f"{k}  # {v}" for k, v in how]),
     ]
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from townsim.cli import process
 from townsim.cli.display import Display, JsonDisplay, Opening, PlainDisplay
+from townsim.cli.grants import with_flags_named
 from townsim.cli.models import Models
 from townsim.cli.outcome import Outcome
 from townsim.cli.pause import offer_pause
@@ -223,7 +224,7 @@ def _scene(simulation: Simulation) -> Scene | None:
 def _logging_to(warn: Callable[[str], None]) -> Iterator[None]:
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            warn(record.getMessage())
+            warn(with_flags_named(record.getMessage()))
 
     logger, handler = logging.getLogger("townsim"), Forward(logging.WARNING)
     propagated, logger.propagate = logger.propagate, False

@@ -14,6 +14,8 @@ from rich.text import Text
 from townsim.cli.text import printable
 from townsim.runtime.results import CellResult
 
+PROMPT = ">>> "
+"""The orchestrator's."""
 _COMPOUND = re.compile(r"@|(async|class|def|for|if|match|try|while|with)\b")
 _MOST_CHANGES = 8
 
@@ -91,5 +93,6 @@ def result_lines(result: CellResult) -> list[Text]:
 
 
 def plain_console() -> Console:
-    """Long lines are left to the terminal, so that they can be copied and searched."""
-    return Console(file=sys.stdout, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    """Lines are broken between words on a terminal, and left whole elsewhere."""
+    whole = not sys.stdout.isatty()
+    return Console(file=sys.stdout, markup=False, emoji=False, highlight=False, soft_wrap=whole)

@@ -1,5 +1,6 @@
 """The live view: redraws the board from a thread of its own, and holds ticks to a pace."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from rich.text import Text
 from townsim.cli import process
 from townsim.cli.board import Board, spinner
 from townsim.cli.display import Opening
+from townsim.cli.keyboard import PROMPT
 from townsim.cli.outcome import Outcome
 from townsim.cli.panes import titled
 from townsim.cli.plan import Plan
@@ -30,6 +32,8 @@ _WALKING_SHARE, _LONGEST_WALK = 0.45, 1.5
 _LONGEST_MESSAGE = 600
 # Terminals disagree on the width of some scripts, and a line that wrapped would scroll the view.
 _WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+_CURSOR_OFF, _CURSOR_ON = "\x1b[?25l", "\x1b[?25h"
+_SCREEN_OFF, _SCREEN_ON = "\x1b[?1049l", "\x1b[?1049h"
 _PROMPT_ROWS = 7
 """Kept free under the view in a pause, so that it does not jump with each cell."""
 _FOOT_ROWS = 3
@@ -48,8 +52,10 @@ class _Live(Live):
         return renderables if self.held else super().process_renderables(renderables)
 
     def hold(self) -> None:
-        with self._lock:
-            self.held = True
+        """Waits for a frame that is being drawn, but not for ever: a signal may be calling."""
+        self.held = True
+        if self._lock.acquire(timeout=1):
+            self._lock.release()
 
 
 class LiveDisplay:
@@ -63,6 +69,7 @@ class LiveDisplay:
         self._forecast = ""
         self._space = KeyWatch(b" ")
         self._stack = ExitStack()
+        self._transcript: tuple[list[Text], list[Text]] | None = None
         self._shown_at = self._due_at = time.monotonic()
 
     @property
@@ -139,6 +146,7 @@ class LiveDisplay:
     def hold(self, earlier: list[Text], latest: list[Text]) -> None:
         assert self._live is not None and self._board is not None
         self._live.hold()
+        self._transcript = earlier, latest
         console, (width, height) = self._console, self._console.size
         new = [row for line in latest for row in line.wrap(console, width, overflow="fold")]
         rows = max(_PROMPT_ROWS, len(new) + 2)
@@ -172,19 +180,26 @@ class LiveDisplay:
         self._use_own_screen(True)
         self._console.show_cursor(False)
         self._console.file.write(_WRAP_OFF)
-        self._live.held = False
+        self._live.held, self._transcript = False, None
 
     def _step_aside(self) -> None:
         assert self._live is not None
-        self._was_held = self._live.held
         self._live.hold()
-        self._console.file.write(_WRAP_ON)
-        self._use_own_screen(False)
-        self._console.show_cursor(True)
+        self._send(_WRAP_ON + _CURSOR_ON + (_SCREEN_OFF if self._console.is_alt_screen else ""))
 
     def _come_back(self) -> None:
-        if not self._was_held:
-            self._take_screen()
+        assert self._live is not None
+        self._send(_SCREEN_ON if self._console.is_alt_screen else "")
+        if self._transcript is None:
+            self._send(_WRAP_OFF + _CURSOR_OFF)
+            self._live.held = False
+        else:
+            self.hold(*self._transcript)
+            self._send(PROMPT)
+
+    def _send(self, codes: str) -> None:
+        """For a signal's handler, which may have interrupted the holder of any lock."""
+        os.write(self._console.file.fileno(), codes.encode())
 
     def close(self) -> None:
         self._stack.close()

@@ -82,6 +82,9 @@ def run(
     yes: o.Yes = False,
     backend: o.Backend = "ray",
     address: o.Address = None,
+    packages: o.Packages = None,
+    workspace: o.Workspace = None,
+    read: o.Read = None,
     time_limit: Annotated[
         float | None,
         typer.Option(
@@ -94,6 +97,7 @@ def run(
 ) -> int:
     """Run a world, with or without a model."""
     from townsim.cli.driver import drive
+    from townsim.cli.grants import GrantFlags
     from townsim.cli.models import ModelFlags
     from townsim.cli.plan import Part
     from townsim.cli.prompt import print_prompt
@@ -120,6 +124,7 @@ def run(
         ),
         backend=backend,
         address=address,
+        grants=GrantFlags(packages, workspace, read),
         time_limit=time_limit,
     )
     if show_prompt is not None:
@@ -146,11 +151,15 @@ def resume(
     yes: o.Yes = False,
     backend: o.SameBackend = None,
     address: o.Address = None,
+    packages: o.Packages = None,
+    workspace: o.Workspace = None,
+    read: o.Read = None,
     pace: o.Pace = o.PACE,
     as_json: o.Json = False,
 ) -> int:
     """Carry a run on from where it stopped. This runs the code in the file."""
     from townsim.cli.driver import drive
+    from townsim.cli.grants import GrantFlags
     from townsim.cli.models import ModelFlags
     from townsim.cli.plan import Part
     from townsim.cli.spending import Spending
@@ -167,6 +176,7 @@ def resume(
         ),
         backend=backend,
         address=address,
+        grants=GrantFlags(packages, workspace, read),
     )
     return drive(flags.resume, pace=pace, as_json=as_json)
 
@@ -180,13 +190,23 @@ def replay(
     ] = False,
     backend: o.SameBackend = None,
     address: o.Address = None,
+    packages: o.Packages = None,
+    workspace: o.Workspace = None,
+    read: o.Read = None,
     as_json: o.Json = False,
 ) -> int:
     """Run it all again with no model, and check every hash. This runs the code in the file."""
+    from townsim.cli.grants import GrantFlags
     from townsim.cli.replay import replay
 
     return replay(
-        file, world=world, stored=stored, backend=backend, address=address, as_json=as_json
+        file,
+        world=world,
+        stored=stored,
+        backend=backend,
+        address=address,
+        grants=GrantFlags(packages, workspace, read),
+        as_json=as_json,
     )
 
 
@@ -216,11 +236,15 @@ def fork(
     yes: o.Yes = False,
     backend: o.SameBackend = None,
     address: o.Address = None,
+    packages: o.Packages = None,
+    workspace: o.Workspace = None,
+    read: o.Read = None,
     pace: o.Pace = o.PACE,
     as_json: o.Json = False,
 ) -> int:
     """Branch a run into a new file, and run the branch. This runs the code in the file."""
     from townsim.cli.driver import drive
+    from townsim.cli.grants import GrantFlags
     from townsim.cli.models import ModelFlags
     from townsim.cli.plan import Part
     from townsim.cli.spending import Spending
@@ -237,6 +261,7 @@ def fork(
         ),
         backend=backend,
         address=address,
+        grants=GrantFlags(packages, workspace, read),
     )
     return drive(lambda: flags.fork(tick, do or [], out, overwrite), pace=pace, as_json=as_json)
 

@@ -92,6 +92,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 Play = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Play this character yourself.")
 ]
+Packages = Annotated[
+    list[str] | None,
+    typer.Option("--package", metavar="NAME", help="Let cells import this package. Repeatable."),
+]
+Workspace = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Let cells read and write files here.")
+]
+Read = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="PATH", help="Let cells read this file or folder. Repeatable."),
+]
 NoPlay = Annotated[
     bool, typer.Option("--no-play", help="Give a played character back to its model or routine.")
 ]

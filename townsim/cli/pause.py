@@ -6,15 +6,13 @@ from typing import Protocol, runtime_checkable
 
 from rich.text import Text
 
-from townsim.cli.keyboard import Keyboard, result_lines, typed_lines
+from townsim.cli.keyboard import PROMPT, Keyboard, result_lines, typed_lines
 from townsim.cli.story import Story, intervention
 from townsim.cli.text import one_line
 from townsim.kernel import protocol as p
 from townsim.orchestrator.simulation import Simulation
 from townsim.runtime.results import CellResult
 from townsim.state.scalars import valid_text
-
-PROMPT = ">>> "
 
 
 @runtime_checkable
@@ -37,7 +35,7 @@ def _converse(simulation: Simulation, stage: Stage, story: Story) -> None:
     keyboard = Keyboard()
     roots = [name for name in simulation._standing.measures.roots if name != "world"] or ["world"]
     earlier: list[Text] = []
-    latest = [Text(f"Type Python as the orchestrator, such as {roots[0]}?", "dim")]
+    latest = [Text(f"Type Python as the orchestrator. `{roots[0]}?` lists the fields.", "dim")]
     if simulation.tick >= simulation.planned_ticks or simulation.summary.done:
         latest.append(Text("That was the last tick. Changes are kept for `townsim resume`.", "dim"))
     while True:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from townsim.cli import process
+from townsim.cli.grants import GrantFlags, with_flags_named
 from townsim.cli.stored import backend_for, settings_of
 from townsim.cli.text import count, metrics_line, one_line, to_json
 from townsim.errors import UsageError
@@ -20,6 +21,7 @@ def replay(
     stored: bool,
     backend: BackendName | None,
     address: str | None,
+    grants: GrantFlags,
     as_json: bool,
 ) -> int:
     if stored and world is not None:
@@ -35,9 +37,10 @@ def replay(
             backend=backend,
             address=address,
             on_tick=lambda tick: show(f"Replaying {file}: tick {tick:,} matches"),
+            **grants.options(),
         )
     for note in found.notes:
-        process.complain(f"note: {note}")
+        process.complain(f"note: {with_flags_named(note)}")
     print(_as_json(found, file) if as_json else _as_text(found, file), file=out, flush=True)
     if found.difference is None:
         return 0

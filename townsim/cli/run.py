@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from townsim.agents.interfaces import Interface
+from townsim.cli.grants import GrantFlags
 from townsim.cli.models import ModelFlags, Models
 from townsim.cli.options import SMALL_RUN
 from townsim.cli.plan import Part, Plan
@@ -45,6 +46,7 @@ class RunFlags:
     spending: Spending
     backend: BackendName
     address: str | None
+    grants: GrantFlags
     time_limit: float | None
 
     def plan(self) -> Plan:
@@ -62,7 +64,7 @@ class RunFlags:
             ticks=self.ticks,
             models=models,
             spending=self.spending,
-            place=place_flags(None, self.address),
+            place=place_flags(None, self.address) + self.grants.words(),
             part=self.part,
             interventions=self.interventions,
             try_with_model=with_model(self.world),
@@ -91,4 +93,5 @@ class RunFlags:
             backend=self.backend,
             address=self.address,
             limits=None if self.time_limit is None else Limits(time=self.time_limit),
+            **self.grants.options(),
         )

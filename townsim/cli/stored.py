@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from townsim.cli.grants import GrantFlags
 from townsim.cli.models import ModelFlags, Models
 from townsim.cli.plan import Part, Plan, Ready
 from townsim.cli.spending import Spending
@@ -62,6 +63,7 @@ class StoredFlags:
     spending: Spending
     backend: BackendName | None
     address: str | None
+    grants: GrantFlags
 
     def resume(self) -> Plan:
         settings, models, options = self._read()
@@ -99,6 +101,7 @@ class StoredFlags:
             "world": self.world,
             "backend": backend_for(settings, self.backend, self.address),
             "address": self.address,
+            **self.grants.options(),
         }
         return settings, models, options
 
@@ -112,5 +115,5 @@ class StoredFlags:
             models=models,
             spending=self.spending,
             part=self.part.continuing(settings),
-            place=place_flags(self.backend, self.address),
+            place=place_flags(self.backend, self.address) + self.grants.words(),
         )

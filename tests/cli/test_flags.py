@@ -1,0 +1,39 @@
+"""The flags for grants and the context window, and the notice of a step down."""
+
+from fake_server import FakeServer
+
+
+def test_cells_reach_only_what_the_flags_grant(cli):
+    cli.village()
+    (cli.folder / "almanac.py").write_text("SKY = 'rain'")
+    (cli.folder / "note.txt").write_text(" and wind")
+    note, log = cli.folder / "note.txt", cli.folder / "work" / "log.txt"
+    code = (
+        f"import almanac; village.weather = almanac.SKY + open({str(note)!r}).read()\n"
+        f"with open({str(log)!r}, 'w') as file: file.write(village.weather)"
+    )
+    run = ["run", "village.py", "--backend", "process", "--ticks", 1, "--at", 1, code]
+    run += ["--out", "run.db", "--overwrite"]
+    package, places = ["--package", "almanac"], ["--workspace", "work", "--read", "note.txt"]
+    assert "almanac" in cli.mistake(*run, *places)
+    assert "note.txt" in cli.mistake(*run, *package, *places[:2])
+    cli(*run, *package, *places)
+    assert log.read_text() == "rain and wind"
+    assert "--workspace and --read" in cli("replay", "run.db", status=1).stderr
+    assert not cli("replay", "run.db", *places).stderr
+    assert not cli("resume", "run.db", "--ticks", 1, *places).stderr
+    assert not cli("fork", "run.db", "--tick", 0, "--out", "fork.db", *places).stderr
+
+
+def test_the_context_window_is_checked(cli):
+    assert "from 1000 up" in cli.mistake("run", "town", "--context", 10)
+
+
+def test_a_step_down_to_choice_is_told_once(cli):
+    cli.village()
+    with FakeServer(lambda body: "```python\nnonsense\n```") as server:
+        run = ["run", "village.py", "--agents", 2, "--ticks", 3, "--pace", 0]
+        run += ["--model", "farmer1=m", "--base-url", server.url]
+        lines, view = cli(*run).stdout, cli.terminal(*run, size=(160, 50)).finish().frames[-1]
+    for text in (lines, view):
+        assert text.count("farmer1 kept failing at code, and stepped down to choice") == 1
