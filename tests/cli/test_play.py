@@ -14,7 +14,17 @@ from townsim import ModelUnavailable, Run, Simulation
 PLAY = ["run", "village.py", "--agents", 3, "--play", "farmer0", "--out", "run.db"]
 PROMPT = "farmer0> "
 GIVE = "me.give(village.farmers[1], {})\n"
-STILL = "Farmer.routine = lambda self: ''\n"
+STILL = """
+    class Idler(Farmer):
+        __doc__ = Farmer.__doc__
+
+        def routine(self):
+            return ""
+
+    class Village(Village):
+        def setup(self, agents):
+            self.farmers = [Idler(name=f"farmer{i}") for i in range(agents)]
+"""
 
 
 def pipe(cli, text, *args, status=0):
@@ -87,7 +97,7 @@ def test_the_screen_holds_nothing_that_the_character_could_not_know(cli):
                 self.plan = words
 
             def routine(self):
-                return "me.plot('SECRET plan'); print('SECRET')" if self.world.tick == 1 else "SECRET"
+                return "SECRET" if self.plan else "me.plot('SECRET plan'); print('SECRET')"
 
         class Hushed(Village):
             def setup(self, agents):
@@ -147,7 +157,7 @@ def test_acting_and_printing_gives_no_more_steps_than_a_model_has(cli):
 
 def test_a_sealed_move_ends_the_turn_and_looking_does_not(cli):
     cli.village("""
-        class Sealed(Village):
+        class Village(Village):
             simultaneous = True
 
         Farmer.routine = lambda self: "me.give(village.farmers[0], 1)"
@@ -188,9 +198,9 @@ def test_a_character_passes_between_a_model_and_a_person(cli):
         played, dialogue = pipe(cli, script, *resume, "--play", "farmer0", status=1)
         assert "A POEM" in dialogue
         assert (played["ticks"], played["model_calls"]) == (2, 1)
-        with Simulation.resume(cli.folder / "run.db", backend="process") as sim:
-            with pytest.raises(ModelUnavailable, match="a person plays"):
-                sim.run()
+        reopened = Simulation.resume(cli.folder / "run.db", backend="process")
+        with reopened, pytest.raises(ModelUnavailable, match="a person plays"):
+            reopened.run()
         assert cli.json_of(*resume, "--no-play")["model_calls"] == 1
     assert GIVE.format(7).strip() in asked[-1]
     cli("replay", "run.db")

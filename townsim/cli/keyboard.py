@@ -11,6 +11,7 @@ import warnings
 from rich.console import Console
 from rich.text import Text
 
+from townsim.cli.terminal import heeding_signals
 from townsim.cli.text import printable
 from townsim.runtime.results import CellResult
 
@@ -24,11 +25,11 @@ class Keyboard:
     """Prompts go to standard output, where alone Python edits lines."""
 
     def __init__(self) -> None:
-        self.is_terminal = sys.stdin is not None and sys.stdin.isatty()
+        self._edits = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
         if isinstance(sys.stdin, io.TextIOWrapper):
             with contextlib.suppress(io.UnsupportedOperation):  # it has been read from
                 sys.stdin.reconfigure(errors="replace")
-        if self.is_terminal and sys.stdout.isatty():
+        if self._edits:
             with contextlib.suppress(ImportError):
                 importlib.import_module("readline")  # gives input() editing and history
 
@@ -47,11 +48,12 @@ class Keyboard:
         try:
             if sys.stdin is None:
                 raise EOFError
-            line = input(prompt).removesuffix("\r")
+            with heeding_signals() if self._edits else contextlib.nullcontext():
+                line = input(prompt).removesuffix("\r")
         except EOFError:
             print(flush=True)
             raise
-        if not (self.is_terminal and sys.stdout.isatty()):
+        if not self._edits:
             print(printable(line.lstrip("\ufeff")), flush=True)
         return line
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 _INPUT = 0
 _ABRUPT = (signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _NUDGE_SECONDS = 0.05, 0.25
 
 
 def has_keyboard() -> bool:
@@ -65,6 +65,25 @@ def modes_kept(
         _set_modes(original)
         for number in handled:
             signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def heeding_signals() -> Iterator[None]:
+    """readline overlooks a signal that comes as it prints its prompt, until another one comes."""
+    done, main = threading.Event(), threading.get_ident()
+
+    def nudge() -> None:
+        while not done.wait(_NUDGE_SECONDS):
+            signal.pthread_kill(main, signal.SIGURG)
+
+    before = signal.signal(signal.SIGURG, lambda *_: None)
+    thread = threading.Thread(target=nudge, daemon=True)
+    try:
+        thread.start()
+        yield
+    finally:
+        done.set()
+        signal.signal(signal.SIGURG, before)
 
 
 class KeyWatch:
