@@ -1,4 +1,4 @@
-"""The flags for grants and the context window, and the notice of a step down."""
+"""The flags for grants, skills and the context window, and the notice of a step down."""
 
 from fake_server import FakeServer
 
@@ -23,6 +23,20 @@ def test_cells_reach_only_what_the_flags_grant(cli):
     assert not cli("replay", "run.db", *places).stderr
     assert not cli("resume", "run.db", "--ticks", 1, *places).stderr
     assert not cli("fork", "run.db", "--tick", 0, "--out", "fork.db", *places).stderr
+
+
+def test_each_folder_of_skills_is_offered(cli):
+    for name in ("baking", "fishing"):
+        (cli.folder / name).mkdir()
+        text = f"---\nname: {name}\ndescription: All about {name}.\n---\nRise early."
+        (cli.folder / name / "SKILL.md").write_text(text)
+    run = ["run", "town", "--agents", 2, "--skills", "baking", "--skills", "fishing"]
+    prompt = cli(*run, "--show-prompt", "Ada").stdout
+    introduction = cli(*run, "--play", "Ada", status=1).stdout
+    for text in (prompt, introduction):
+        assert "All about baking" in text
+        assert "All about fishing" in text
+    assert "does not exist" in cli.mistake(*run, "--skills", "missing")
 
 
 def test_the_context_window_is_checked(cli):

@@ -14,6 +14,7 @@ from townsim.runtime.results import CellResult
 _QUIT = ("exit", "exit()", "quit", "quit()")
 _HELP = ("?", "help", "help()")
 _ACTION = "    @action def "
+_SKILL = re.compile(r"^    # ('.+?'): (.*)", re.MULTILINE)
 _FENCE = re.compile(r"^`{3,}\n?", re.MULTILINE)
 _HOW = [
     ("(empty line)", "pass, or end a block"),
@@ -119,11 +120,14 @@ def _possible(openings: list[str]) -> list[Text]:
 def _introduction(briefing: Briefing) -> list[Text]:
     how = [*_HOW[:2], *([_REST] if "rest" in briefing.helpers else []), *_HOW[2:]]
     names, actions = _digest(briefing.reference)
+    found = _SKILL.findall(briefing.reference)
+    skills = [f"activate_skill({name})  # {about}" for name, about in found]
     return [
         Text(),
         *_lines(briefing.instructions),
         Text(),
         *_section("Your actions", actions),
+        *_section("Your skills", skills),
         *_section(f"Type Python, using {', '.join(names)}", [f"{k}  # {v}" for k, v in how]),
     ]
 

@@ -66,6 +66,10 @@ def run(
     context: Annotated[
         int, typer.Option(metavar="TOKENS", help="The models' context window.")
     ] = 8_000,
+    skills: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FOLDER", help="A skill, or a folder of skills. Repeatable."),
+    ] = None,
     play: o.Play = None,
     temperature: o.Temperature = None,
     reply_tokens: o.ReplyTokens = None,
@@ -116,6 +120,7 @@ def run(
         interface=interface,
         max_steps=max_steps,
         context=context,
+        skills=skills or [],
         part=Part.of(play),
         out=out,
         overwrite=overwrite,

@@ -40,6 +40,7 @@ class RunFlags:
     interface: Interface
     max_steps: int
     context: int
+    skills: list[Path]
     part: Part
     out: Path | None
     overwrite: bool
@@ -90,6 +91,7 @@ class RunFlags:
             interface=self.interface,
             max_steps=self.max_steps,
             context=self.context,
+            skills=self.skills,
             backend=self.backend,
             address=self.address,
             limits=None if self.time_limit is None else Limits(time=self.time_limit),
