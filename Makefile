@@ -9,7 +9,7 @@ run: .venv/run.ok
 	$(BIN)/townsim run town --at 30 'town.weather = "storm_warning"'
 
 test: .venv/dev.ok
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/dev.ok
 	$(BIN)/ruff check

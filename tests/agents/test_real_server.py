@@ -8,10 +8,9 @@ import pytest
 from townsim import Agent, ContextOverflow, Message, OpenAIModel, Request, Runtime, ScriptedModel
 
 BASE_URL = os.environ.get("TOWNSIM_TEST_BASE_URL")
-pytestmark = [
-    pytest.mark.skipif(not BASE_URL, reason="set TOWNSIM_TEST_BASE_URL and TOWNSIM_TEST_MODEL"),
-    pytest.mark.real_model,
-]
+pytestmark = pytest.mark.skipif(
+    not BASE_URL, reason="set TOWNSIM_TEST_BASE_URL and TOWNSIM_TEST_MODEL"
+)
 
 
 @pytest.fixture

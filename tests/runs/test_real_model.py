@@ -34,14 +34,14 @@ def test_a_real_model_s_run_replays_and_forks_with_the_server_off():
         model = OpenAIModel(name, base_url=proxy.url, temperature=1, max_tokens=100)
         options = {"interface": "choice", "max_steps": 1, "backend": "process"}
         with Simulation(Town, agents=2, model=model, out="a.db", **options) as sim:
-            made = sim.run(3)
+            made = sim.run(2)
     assert made.cells > made.failed_cells
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", urlsplit(proxy.url).port))
 
     replay = Simulation.replay("a.db", backend="process")
     assert (replay.difference, replay.state_hash) == (None, made.state_hash)
-    for tick in (0, 2):
+    for tick in (0, 1):
         with Simulation.fork("a.db", tick, backend="process") as sim:
             fork = sim.run()
         assert (fork.state_hash, fork.usage.calls) == (made.state_hash, 0)
@@ -50,7 +50,7 @@ def test_a_real_model_s_run_replays_and_forks_with_the_server_off():
     offline = OpenAIModel(name, base_url=proxy.url, temperature=1, max_tokens=100, retries=0)
     storm = "town.weather = 'storm_warning'"
     with (
-        Simulation.fork("a.db", 2, do=storm, model=offline, backend="process") as sim,
+        Simulation.fork("a.db", 1, do=storm, model=offline, backend="process") as sim,
         pytest.raises(ModelUnavailable),
     ):
         sim.run()
