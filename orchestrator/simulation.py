@@ -1,9 +1,8 @@
-"""`Simulation`: a world, an agent for each character, and the ticks that move them."""
+"""`Simulation`, and the three ways to open one: anew, resumed or forked."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, Self
 
 from townsim.agents.budget import Budget, Meter
@@ -11,23 +10,19 @@ from townsim.agents.interfaces import Interface
 from townsim.agents.ledger import Ledger
 from townsim.agents.memory import Memory
 from townsim.agents.mind import Manner
-from townsim.agents.model import Request, Usage
 from townsim.agents.skills.giving import Skills, allow_saving, give_skills
 from townsim.agents.task import check_count
-from townsim.errors import UsageError
 from townsim.kernel import protocol as p
 from townsim.kernel.guard.policy import Guard
 from townsim.kernel.limits import Limits
 from townsim.orchestrator.casting import Casting, ModelChoice
 from townsim.orchestrator.inheritance import make_inherited_edits
-from townsim.orchestrator.lockstep import Lockstep, hook_value, intervention_failed
+from townsim.orchestrator.lockstep import hook_value, intervention_failed
 from townsim.orchestrator.logbook import Logbook, plain_settings
 from townsim.orchestrator.replay import Replay, replay
-from townsim.orchestrator.reports import Summary, TickReport
 from townsim.orchestrator.revision import Revision, revised_code
+from townsim.orchestrator.running import Running
 from townsim.orchestrator.settings import check_world, checked_code, checked_settings, usual_size
-from townsim.orchestrator.tape import Tape
-from townsim.orchestrator.tick_calls import TickCalls
 from townsim.orchestrator.troupe import Troupe, manner_of, recorded_memory
 from townsim.runs.branch import branch
 from townsim.runs.database import PathLike
@@ -41,11 +36,6 @@ from townsim.runtime.runtime import BackendName, check_options, connect
 from townsim.state.storage import snake_case
 from townsim.state.world import World
 
-log = logging.getLogger("townsim.simulation")
-
-CHECKPOINT_EVERY = 25
-"""Ticks. A run that computes a lot also makes checkpoints in between."""
-
 Ready = Callable[["Simulation"], object]
 
 
@@ -53,7 +43,7 @@ def _nothing(simulation: "Simulation") -> None:
     pass
 
 
-class Simulation:
+class Simulation(Running):
     """Runs a world tick by tick, and records all of it in one file.
 
     `model` is one model for everyone, a mapping from character name or class, or a function of the
@@ -280,125 +270,6 @@ class Simulation:
         root = self._standing.measures.roots["world"]
         self.world: Any = Address(self._link, ("entity", root), "world").get()
         """A live `Ref` to the world."""
-
-    def _rewind(self) -> None:
-        """Go back to the last whole tick. The file says what has happened since."""
-        self._file.commit()
-        self._standing = self._logbook.standing()
-        self._troupe.rewind(self._standing.entry)
-        self._tape = Tape(self._link.engine, self._journal.open_tick(self._standing.entry))
-        self._interrupted = False
-
-    @property
-    def tick(self) -> int:
-        """How many ticks have been completed."""
-        return self._standing.measures.tick
-
-    @property
-    def planned_ticks(self) -> int:
-        """The tick at which the latest call of `run` was to end."""
-        return int(self._settings["planned_ticks"])
-
-    @property
-    def budget(self) -> Budget:
-        """The limit on the calls that this object makes. Assign another once it is spent."""
-        return self._ledger.meter.budget
-
-    @budget.setter
-    def budget(self, budget: Budget) -> None:
-        self._ledger.meter.budget = budget
-
-    @property
-    def summary(self) -> Summary:
-        standing = self._standing
-        return Summary(
-            ticks=self.tick,
-            agents=standing.measures.agents,
-            cells=standing.cells,
-            failed_cells=standing.failed_cells,
-            problems=standing.problems,
-            usage=self._ledger.meter.spent,
-            reused_replies=self._ledger.reused,
-            state_hash=standing.measures.state_hash,
-            metrics=standing.measures.metrics,
-            done=standing.measures.done,
-        )
-
-    def at(self, tick: int, code: str) -> None:
-        """Have the orchestrator run `code` at the start of a tick. If it fails, the run stops."""
-        self._check_open()
-        check_count("an intervention's tick", tick, self._journal.tick + 1)
-        self._logbook.schedule(tick, checked_code(code, f"for tick {tick}"))
-
-    def run(
-        self, ticks: int | None = None, *, on_tick: Callable[[TickReport], object] | None = None
-    ) -> Summary:
-        """Run this many more ticks, or to the planned end, or until the world is done.
-
-        After an error, a spent budget or Ctrl-C, `run` or `resume` carries on in mid-tick.
-        """
-        self._check_open()
-        if self._interrupted:
-            self._rewind()
-        if ticks is None and not self.planned_ticks:
-            raise UsageError("this run has no planned end. Say how many ticks to run.")
-        if ticks is not None:
-            self._plan(ticks)
-        make_inherited_edits(self._link, self._file, self.tick)
-        while self.tick < self.planned_ticks and not self._standing.measures.done:
-            report = self._play()
-            make_inherited_edits(self._link, self._file, self.tick)
-            if self.tick % CHECKPOINT_EVERY == 0:
-                self._link.engine.checkpoint()
-            if on_tick is not None:
-                on_tick(report)
-        return self.summary
-
-    def _plan(self, ticks: int) -> None:
-        check_count("ticks", ticks, 0)
-        if self.tick + ticks >= 2**63:
-            raise UsageError(f"{ticks} ticks are more than a run file can count.")
-        self._settings["planned_ticks"] = self.tick + ticks
-        self._file.set(planned_ticks=self.planned_ticks)
-        self._file.commit()
-
-    def prompt(self, name: str) -> Request:
-        """What a character's model would be asked if the next tick began now. Nothing is called."""
-        self._check_open()
-        if self._interrupted:
-            self._rewind()
-        return self._troupe.prompt(name, self.tick + 1)
-
-    def estimate(self, ticks: int) -> Usage:
-        """The calls and tokens to expect of this many more ticks, at one call for each turn."""
-        self._check_open()
-        return self._troupe.estimate(self.tick + 1, ticks)
-
-    def _play(self) -> TickReport:
-        tick, stored = self.tick + 1, self._settings
-        self._interrupted = True
-        calls = TickCalls(self._ledger, tick)
-        lockstep = Lockstep(
-            self._tape,
-            self._link.switchboard,
-            calls,
-            tick=tick,
-            seed=stored["seed"],
-            max_steps=stored["max_steps"],
-        )
-        report, survey = lockstep.play(self._logbook.interventions(tick), self._troupe.seats)
-        measures = hook_value(survey, p.Measures)
-        self._standing = self._logbook.end_tick(
-            self._standing, survey.number, measures, report, lockstep.minds
-        )
-        self._file.commit()
-        self._tape = Tape(self._link.engine)
-        self._interrupted = False
-        output, self._setup_output = self._setup_output + report.output, ""
-        return replace(report, usage=calls.usage, output=output)
-
-    def _check_open(self) -> None:
-        self._link.engine.check_open()
 
     def close(self) -> None:
         self.runtime.close()

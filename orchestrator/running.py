@@ -1,0 +1,158 @@
+"""Moves an open simulation on, tick by tick."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from townsim.agents.budget import Budget
+from townsim.agents.ledger import Ledger
+from townsim.agents.model import Request, Usage
+from townsim.agents.task import check_count
+from townsim.errors import UsageError
+from townsim.kernel import protocol as p
+from townsim.orchestrator.inheritance import make_inherited_edits
+from townsim.orchestrator.lockstep import Lockstep, hook_value
+from townsim.orchestrator.logbook import Logbook
+from townsim.orchestrator.reports import Summary, TickReport
+from townsim.orchestrator.settings import checked_code
+from townsim.orchestrator.tape import Tape
+from townsim.orchestrator.tick_calls import TickCalls
+from townsim.orchestrator.troupe import Troupe
+from townsim.runs.file import RunFile
+from townsim.runs.journal import FileJournal
+from townsim.runtime.link import Link
+
+CHECKPOINT_EVERY = 25
+"""Ticks. A run that computes a lot also makes checkpoints in between."""
+
+
+class Running:
+    """All of `Simulation` but how it is opened, which sets these attributes."""
+
+    _file: RunFile
+    _journal: FileJournal
+    _link: Link
+    _logbook: Logbook
+    _ledger: Ledger
+    _troupe: Troupe
+    _settings: dict[str, Any]
+    _setup_output: str
+
+    def _rewind(self) -> None:
+        """Go back to the last whole tick. The file says what has happened since."""
+        self._file.commit()
+        self._standing = self._logbook.standing()
+        self._troupe.rewind(self._standing.entry)
+        self._tape = Tape(self._link.engine, self._journal.open_tick(self._standing.entry))
+        self._interrupted = False
+
+    @property
+    def tick(self) -> int:
+        """How many ticks have been completed."""
+        return self._standing.measures.tick
+
+    @property
+    def planned_ticks(self) -> int:
+        """The tick at which the latest call of `run` was to end."""
+        return int(self._settings["planned_ticks"])
+
+    @property
+    def budget(self) -> Budget:
+        """The limit on the calls that this object makes. Assign another once it is spent."""
+        return self._ledger.meter.budget
+
+    @budget.setter
+    def budget(self, budget: Budget) -> None:
+        self._ledger.meter.budget = budget
+
+    @property
+    def summary(self) -> Summary:
+        standing = self._standing
+        return Summary(
+            ticks=self.tick,
+            agents=standing.measures.agents,
+            cells=standing.cells,
+            failed_cells=standing.failed_cells,
+            problems=standing.problems,
+            usage=self._ledger.meter.spent,
+            reused_replies=self._ledger.reused,
+            state_hash=standing.measures.state_hash,
+            metrics=standing.measures.metrics,
+            done=standing.measures.done,
+        )
+
+    def at(self, tick: int, code: str) -> None:
+        """Have the orchestrator run `code` at the start of a tick. If it fails, the run stops."""
+        self._check_open()
+        check_count("an intervention's tick", tick, self._journal.tick + 1)
+        self._logbook.schedule(tick, checked_code(code, f"for tick {tick}"))
+
+    def run(
+        self, ticks: int | None = None, *, on_tick: Callable[[TickReport], object] | None = None
+    ) -> Summary:
+        """Run this many more ticks, or to the planned end, or until the world is done.
+
+        After an error, a spent budget or Ctrl-C, `run` or `resume` carries on in mid-tick.
+        """
+        self._check_open()
+        if self._interrupted:
+            self._rewind()
+        if ticks is None and not self.planned_ticks:
+            raise UsageError("this run has no planned end. Say how many ticks to run.")
+        if ticks is not None:
+            self._plan(ticks)
+        make_inherited_edits(self._link, self._file, self.tick)
+        while self.tick < self.planned_ticks and not self._standing.measures.done:
+            report = self._play()
+            make_inherited_edits(self._link, self._file, self.tick)
+            if self.tick % CHECKPOINT_EVERY == 0:
+                self._link.engine.checkpoint()
+            if on_tick is not None:
+                on_tick(report)
+        return self.summary
+
+    def _plan(self, ticks: int) -> None:
+        check_count("ticks", ticks, 0)
+        if self.tick + ticks >= 2**63:
+            raise UsageError(f"{ticks} ticks are more than a run file can count.")
+        self._settings["planned_ticks"] = self.tick + ticks
+        self._file.set(planned_ticks=self.planned_ticks)
+        self._file.commit()
+
+    def prompt(self, name: str) -> Request:
+        """What a character's model would be asked if the next tick began now. Nothing is called."""
+        self._check_open()
+        if self._interrupted:
+            self._rewind()
+        return self._troupe.prompt(name, self.tick + 1)
+
+    def estimate(self, ticks: int) -> Usage:
+        """The calls and tokens to expect of this many more ticks, at one call for each turn."""
+        self._check_open()
+        return self._troupe.estimate(self.tick + 1, ticks)
+
+    def _play(self) -> TickReport:
+        tick, stored = self.tick + 1, self._settings
+        self._interrupted = True
+        calls = TickCalls(self._ledger, tick)
+        lockstep = Lockstep(
+            self._tape,
+            self._link.switchboard,
+            calls,
+            tick=tick,
+            seed=stored["seed"],
+            max_steps=stored["max_steps"],
+        )
+        report, survey = lockstep.play(self._logbook.interventions(tick), self._troupe.seats)
+        measures = hook_value(survey, p.Measures)
+        self._standing = self._logbook.end_tick(
+            self._standing, survey.number, measures, report, lockstep.minds
+        )
+        self._file.commit()
+        self._tape = Tape(self._link.engine)
+        self._interrupted = False
+        output, self._setup_output = self._setup_output + report.output, ""
+        return replace(report, usage=calls.usage, output=output)
+
+    def _check_open(self) -> None:
+        self._link.engine.check_open()
