@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import gc
 import pickle
 import subprocess
 import sys
@@ -69,6 +70,7 @@ def make_shop():
 def test_classes_from_inside_a_function_work_with_inheritance_and_postponed_annotations(rt):
     shop, bakery, customer = make_shop()
     others = make_shop()
+    gc.collect()
     rt.inject("shop", bakery())
     ada = rt.session("ada", me=customer(name="ada"), Shop=shop, other=others[2](name="cy"))
     result = ada.execute("shop.sell(me, 'big'); me.bag, shop.sign")

@@ -307,4 +307,5 @@ def test_random_choices_among_the_offers_are_valid():
 
     model = ScriptedModel(lambda request: json.dumps(fill(request.schema)))
     reports = play(48, {20: WARN}, agents=8, model=model, interface="choice", max_steps=1)
-    assert sum(cell.ok for report in reports for cell in report.cells) > 0.97 * 48 * 8
+    assert len(model.requests) > 200  # some ticks are rested through
+    assert sum(cell.ok for report in reports for cell in report.cells) > 0.97 * len(model.requests)

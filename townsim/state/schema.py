@@ -65,13 +65,14 @@ class Schema:
 
 _schemas: dict[type, Schema] = {}
 _classes: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
-_neighbours: WeakKeyDictionary[type, WeakValueDictionary[str, type]] = WeakKeyDictionary()
+# Held strongly: a class that is named only in a quoted annotation has no other reference.
+_neighbours: WeakKeyDictionary[type, dict[str, type]] = WeakKeyDictionary()
 
 
 def defined_among(cls: type, variables: Mapping[str, Any]) -> None:
     """Remember the classes of the function call that defines this one, for its annotations."""
     near = {name: value for name, value in variables.items() if issubclass(type(value), type)}
-    _neighbours[cls] = WeakValueDictionary(near)
+    _neighbours[cls] = dict(near)
     prefix = cls.__qualname__.rpartition(".")[0]
     for other in near.values():
         if other in _neighbours and other.__qualname__.rpartition(".")[0] == prefix:
