@@ -89,7 +89,7 @@ def _fields(head: str) -> dict[str, object]:
         if key not in ("name", "description"):
             continue
         plain = re.sub(r"(?m)^#.*", "", raw).strip()
-        # As in "fixes issue #12", where YAML would see a comment.
+        # As in "rated #1", where YAML would see a comment.
         if re.match(r"[^\"'|>#].* #\S", plain, re.DOTALL) and key == "description":
             fields[key] = plain
         elif not isinstance(whole, dict) or key not in fields:
