@@ -8,8 +8,9 @@ BIN := .venv/bin
 run: .venv/run.ok
 	$(BIN)/townsim run town --at 30 'town.weather = "storm_warning"'
 
+# In file order: by size, the few slow tests of a real model would come last, beside an idle core.
 test: .venv/dev.ok
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev.ok
 	$(BIN)/ruff check
