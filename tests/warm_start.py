@@ -134,6 +134,7 @@ def watch(line, streams):
             line.sendall(b"%12d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
         os._exit(0)
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as in a terminal, also if pytest is under nohup
     with line:
         line.sendall(b"%12d" % os.getpid())
     os.chdir(cwd)
