@@ -291,7 +291,7 @@ def main() -> None:
     process.prepare()
     try:
         status = _dispatch()
-        sys.stdout.flush()
+        process.flush_output()
     except BrokenPipeError:
         process.discard_output()
         status = process.STOPPED
@@ -316,6 +316,9 @@ def _dispatch() -> int:
         return process.status_of(error)
     except KeyboardInterrupt:
         status = _TYPER_INTERRUPTED
+    except SystemExit:  # how typer ends at a closed pipe, with our output still in its buffer
+        process.flush_output()
+        raise
     finally:
         process.ignore_interrupts()
     if status == _TYPER_INTERRUPTED:

@@ -13,7 +13,7 @@ from townsim.errors import TownsimError, UsageError, WorldError
 
 STOPPED, MISTAKE = 1, 2
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
-_outputs = [1, 2]
+_reserved: list[TextIO] = []
 
 
 def prepare() -> None:
@@ -36,13 +36,18 @@ def reserve_stdout() -> TextIO:
     sys.stdout.flush()
     ours = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)
-    _outputs.append(ours.fileno())
+    _reserved.append(ours)
     return ours
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, *_reserved):
+        stream.flush()
 
 
 def discard_output() -> None:
     """The reader has gone, and Python would complain of that as it flushes at exit."""
-    for descriptor in _outputs:
+    for descriptor in (1, 2, *(stream.fileno() for stream in _reserved)):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
