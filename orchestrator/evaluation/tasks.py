@@ -127,8 +127,10 @@ def turns_of(task: Task) -> list[UserTurn]:
 
 
 def wanted_by(check: Check) -> list[str]:
-    """The parameters that have no default."""
+    """The parameters that have no default. ValueError if they cannot be given by name."""
     parameters = inspect.signature(check).parameters.values()
+    if any(p.kind is p.POSITIONAL_ONLY for p in parameters):
+        raise ValueError("a parameter is positional only")
     plain = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
     return [parameter.name for parameter in plain if parameter.default is parameter.empty]
 

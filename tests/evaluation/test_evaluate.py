@@ -190,6 +190,7 @@ def test_each_reply_is_trained_on_once_and_with_the_prompt_that_it_had(tmp_path)
         (lambda: till_task(checks={}), "no checks"),
         (lambda: till_task(checks=[len]), "dict of names"),
         (lambda: till_task(checks={"c": bool}), "needs parameters"),
+        (lambda: till_task(checks={"c": len}), "needs parameters"),
         (lambda: till_task(checks={"c": asyncio.sleep}), "not an async one"),
         (lambda: till_task(setup=asyncio.sleep), "plain function"),
         (lambda: play(till_task(setup=lambda rt: rt.bridge("till", len)), []), "is bridged"),
