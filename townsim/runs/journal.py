@@ -18,7 +18,7 @@ MAX_ROW = 900_000_000
 _KEPT_FOR_A_RUNTIME = 2
 _SETTLE = (
     "UPDATE calls_out SET result = x'' WHERE result IS NOT NULL "
-    "AND entry = coalesce((SELECT max(number) FROM entries WHERE cell = ?1), ?1)"
+    "AND entry = coalesce((SELECT max(number) FROM entries WHERE cell = ?), ?)"
 )
 
 
@@ -42,7 +42,7 @@ class FileJournal(Journal):
     def append(self, entries: Sequence[Logged]) -> None:
         for logged in entries:
             if isinstance(logged.entry, p.Answer):  # it holds the results from now on
-                self.file.run(_SETTLE, logged.entry.cell)
+                self.file.run(_SETTLE, logged.entry.cell, logged.entry.cell)
         rows, open_tick, tick = [], [], self.tick
         for logged in entries:
             entry, outcome = logged.entry, logged.outcome

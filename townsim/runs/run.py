@@ -34,7 +34,8 @@ def _records(cursor: sqlite3.Cursor, *flags: str) -> list[Record]:
 
 
 def _of_tick(db: sqlite3.Connection, select: str, tick: int | None) -> sqlite3.Cursor:
-    return db.execute(f"SELECT * FROM ({select}) WHERE ?1 IS NULL OR tick = ?1 ORDER BY 1", (tick,))
+    query = f"SELECT * FROM ({select}) WHERE :tick IS NULL OR tick = :tick ORDER BY 1"
+    return db.execute(query, {"tick": tick})
 
 
 class Run:

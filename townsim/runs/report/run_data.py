@@ -111,8 +111,8 @@ def _ending(db: sqlite3.Connection) -> Data | None:
 def _intervention(db: sqlite3.Connection, entry: Entry) -> Data:
     """One made between two ticks is marked at the second, where it begins to tell."""
     [(ended,)] = db.execute(
-        "SELECT count(*) = 2 AND min(entry) < ?2 FROM ticks WHERE tick IN (?1, ?1 + 1)",
-        (entry.tick, entry.number),
+        "SELECT count(*) = 2 AND min(entry) < ? FROM ticks WHERE tick IN (?, ?)",
+        (entry.number, entry.tick, entry.tick + 1),
     )
     return {
         "entry": entry.number,

@@ -99,10 +99,10 @@ class Turns:
         [(has_ticks,)] = self.db.execute("SELECT EXISTS (SELECT 1 FROM ticks)")
         calls = []
         for tick, agent, purpose, model, reused, told, stored in self.db.execute(
-            "SELECT tick * ?3, agent, purpose, model, reused, messages.text, reply FROM calls "
+            "SELECT tick * ?, agent, purpose, model, reused, messages.text, reply FROM calls "
             "LEFT JOIN messages ON messages.id = prompt "
-            "WHERE tick * ?3 BETWEEN ?1 AND ?2 ORDER BY calls.id",
-            (*span, has_ticks),
+            "WHERE tick * ? BETWEEN ? AND ? ORDER BY calls.id",
+            (has_ticks, has_ticks, *span),
         ):
             reply = decode_reply(stored)
             said = "\n".join([reply.text, *(f"{name}({args})" for name, args in reply.tool_calls)])
