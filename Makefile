@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 # The tests start hundreds of interpreters, and each would compile townsim again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -42,11 +43,11 @@ clean:
 
 # Each .ok file is written last, so an interrupted step is run again.
 .venv/run.ok: .venv/made.ok pyproject.toml constraints.txt
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e .
+	$(INSTALL) -c constraints.txt -e .
 	@touch $@
 
 .venv/dev.ok: .venv/made.ok pyproject.toml constraints.txt
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[test,dev]'
+	$(INSTALL) -c constraints.txt -e '.[test,dev]'
 	@touch $@ .venv/run.ok
 
 # The environment is made anew if it is unfinished, was moved, has lost its interpreter, or was

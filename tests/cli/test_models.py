@@ -101,7 +101,7 @@ def test_a_real_model_lives_in_the_town(cli, interface):
     town = ["town", "--agents", 3, "--ticks", 3]
     flags = ["--model", os.environ["TOWNSIM_TEST_MODEL"], "--interface", interface]
     if interface == "code":  # a small model on one core writes a few tokens a second
-        flags += ["--max-steps", 1, "--reply-tokens", 24]
+        flags += ["--max-steps", 1, "--reply-tokens", 16]
     result = cli.json(*town, *flags, "--base-url", BASE_URL, "--backend", "ray", timeout=1500)
     print(result)
     assert (result["status"], result["ticks"], result["rule_based"]) == ("finished", 3, 0)
