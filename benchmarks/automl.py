@@ -19,9 +19,10 @@ from townsim.worlds.automl import automl
 BUNDLED = ("iris", "wine", "breast_cancer", "digits", "diabetes")
 PENGUINS = {"penguin_species": "species", "penguin_mass": "body_mass_g"}
 FLAML = """
-import json, sys
+import json, sys, warnings
 import pandas as pd
 from flaml import AutoML
+warnings.showwarning = lambda *_: None  # its fits give thousands, which would bury the table
 folder, target, task, metric, seconds, seed = sys.argv[1:]
 train, test = pd.read_csv(f"{folder}/train.csv"), pd.read_csv(f"{folder}/test.csv")
 search = AutoML()
