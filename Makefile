@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 run: .venv/run.ok
 	$(BIN)/townsim run town --at 30 'town.weather = "storm_warning"'
+	@echo "To watch a town live, intervene and fork: $(BIN)/townsim serve town"
 
-# In file order: by size, the few slow tests of a real model would come last, beside an idle core.
+# In the order of tests/conftest.py: by their number of tests, the slowest files would come last.
 test: .venv/dev.ok
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 

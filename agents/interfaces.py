@@ -1,22 +1,28 @@
-"""The four ways in which a model can act. Each of them ends in a cell."""
+"""The interfaces through which a model acts: code, stateless, tools and choice.
+
+Each interface turns a reply into a `Decision`, whose code runs as one cell.
+"""
 
 import json
-from dataclasses import dataclass, field
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from townsim.agents import prompts
-from townsim.agents.choice import BadChoice, Menu
-from townsim.agents.model import Message, Reply
-from townsim.agents.replies import parse_code, parse_json
-from townsim.kernel.protocol import Briefing
-from townsim.runtime.runtime import check_choice
-from townsim.state.scalars import valid_text
+from townsim.agents.menu import LIMITS_HEADING, MENU_HEADING, NO_LIMITS, WAIT, BadChoice, Menu
+from townsim.agents.models.base import Message, Reply
+from townsim.agents.parsing import is_pass, parse_code, parse_json, prose_of
+from townsim.protocol import PromptContext
+from townsim.state.encoding import valid_text
+from townsim.state.prompt import filled
+from townsim.util import check_choice
 
 Interface = Literal["auto", "code", "stateless", "tools", "choice"]
+Words = Literal["answer", "pass", "nothing"]
+"""What a reply in plain words can be: a task's answer, a character's pass, or of no use."""
 
-_MALFORMED = frozenset(
-    {"SyntaxError", "IndentationError", "NameError", "AttributeError", "TypeError", "unusable"}
-)
+PASS = "pass"
 
 
 def check_interface(interface: str) -> None:
@@ -24,7 +30,7 @@ def check_interface(interface: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Move:
+class Decision:
     """What a reply amounts to: code to run, a problem, or with neither an answer in prose."""
 
     reply: Reply
@@ -38,46 +44,38 @@ class Move:
     problem: str = ""
 
 
-@dataclass
-class Form:
-    """How well a model writes code, for `auto`."""
+class PromptStep:
+    """One step in one interface: the parts of its request, and the reading of its reply."""
 
-    good: int = 0
-    bad: int = 0
-    malformed_in_a_row: int = 0
-
-    def note(self, fault: str | None) -> None:
-        """`fault` is an error's kind, `unusable` for a reply with no code, or None for neither."""
-        self.good += fault is None
-        self.bad += fault is not None
-        self.malformed_in_a_row = self.malformed_in_a_row + 1 if fault in _MALFORMED else 0
-
-    @property
-    def cannot_write_code(self) -> bool:
-        return self.malformed_in_a_row >= (5 if self.good else 2)
-
-    @property
-    def mostly_fails(self) -> bool:
-        """Errors are how a task is explored, but a character that mostly fails does not live."""
-        return self.bad >= 6 and self.bad > 2 * self.good
-
-
-class Stage:
-    """One step as one interface puts it to the model, and reads the reply."""
-
-    def __init__(self, interface: str, briefing: Briefing, answer: dict[str, Any] | None) -> None:
+    def __init__(
+        self, interface: str, prompt_context: PromptContext, answer: dict[str, Any] | None
+    ) -> None:
         self.interface = interface
-        self.briefing = briefing
-        self.menu = Menu(briefing, answer) if interface in ("choice", "tools") else None
+        self.prompt_context = prompt_context
+        self.menu = Menu(prompt_context, answer) if interface in ("choice", "tools") else None
 
-    def system(self, instructions: str) -> str:
-        return prompts.system(self.interface, self.briefing, instructions)
+    def system(self, instructions: str) -> prompts.SystemPrompt:
+        return prompts.system(self.interface, self.prompt_context, instructions)
 
-    def options(self) -> str:
-        """What can be done now. It holds only for the moment, so the history does not keep it."""
+    def options(self, history: Sequence[Message]) -> str:
+        """The actions available now. A menu is not repeated while it stays the same."""
         if self.menu is None:
-            return prompts.openings(self.briefing)
-        return self.menu.text() if self.interface == "choice" else ""
+            return prompts.available_actions(self.prompt_context)
+        heading = LIMITS_HEADING if self.interface == "tools" else MENU_HEADING
+        told = (m.content for m in reversed(history) if m.role == "user" and heading in m.content)
+        if self.interface == "tools":
+            limits = self.menu.limits()
+            return "" if next(told, NO_LIMITS).endswith(limits) else limits
+        menu = self.menu.text()
+        if own := self.prompt_context.prompt:
+            menu = filled(own["menu"], actions=menu.partition("\n")[2])
+            menus = (
+                m.content
+                for m in reversed(history)
+                if m.role == "user" and f"- {WAIT}(" in m.content
+            )
+            return (menu in next(menus, "") and own["same_menu"]) or menu
+        return prompts.SAME_MENU if next(told, "").endswith(menu) else menu
 
     def schema(self) -> dict[str, Any] | None:
         return self.menu.schema() if self.menu and self.interface == "choice" else None
@@ -85,29 +83,48 @@ class Stage:
     def tools(self) -> tuple[dict[str, Any], ...]:
         return self.menu.tools() if self.menu and self.interface == "tools" else ()
 
-    def read(self, reply: Reply, *, or_code: bool) -> Move:
+    def read(self, reply: Reply, words: Words, *, or_code: bool) -> Decision:
+        """The decision in a reply. With `or_code`, code is accepted in place of a choice."""
+        decision = self._read(reply, words, or_code=or_code)
+        if decision.code is None and words == "pass" and self._passes(reply):
+            return replace(decision, code=PASS, problem="")
+        return decision
+
+    def _passes(self, reply: Reply) -> bool:
+        context, parsed = self.prompt_context, parse_code(reply)
+        listed = "\n".join([context.reference, *context.openings])
+        actions = {*re.findall(r"(\w+)\(", listed), *(offer.name for offer in context.offers)}
+        return not (parsed.problem or parsed.code) and is_pass(parsed.text, actions)
+
+    def _read(self, reply: Reply, words: Words, *, or_code: bool) -> Decision:
         if self.menu is None:
-            return _from_text(reply, self.briefing.reference)
+            return _from_text(reply, self.prompt_context.reference, words=words)
         if self.interface == "tools":
             return _from_calls(reply, self.menu)
-        move = _from_text(reply, menu=self.menu)
-        if or_code and move.code is None and "{" not in move.said.content[:10]:
-            return _from_text(reply)  # a server that does not enforce the schema let it through
-        return move
+        decision = _from_text(reply, menu=self.menu)
+        if or_code and decision.code is None and "{" not in decision.said.content[:10]:
+            # A server that does not enforce the schema has let it through.
+            return _from_text(reply, words=words)
+        return decision
 
 
-def _from_text(reply: Reply, reference: str = "", menu: Menu | None = None) -> Move:
+def _from_text(
+    reply: Reply, reference: str = "", menu: Menu | None = None, words: Words = "nothing"
+) -> Decision:
     parsed = parse_code(reply, reference) if menu is None else parse_json(reply)
-    code, problem = parsed.code, parsed.problem
+    code, problem, kept = parsed.code, parsed.problem, parsed.kept
+    # An answer may only be showing its code, and running that could lose data.
+    if code and parsed.among_prose and words == "answer" and not code.startswith("finish("):
+        code, problem, kept = None, prompts.UNFENCED_CODE, prose_of(reply)
     targets: dict[str, int] = {}
     if menu is not None and parsed.data is not None:
         try:
             code = menu.chosen(parsed.data, targets)
         except BadChoice as error:
             problem = str(error)
-    return Move(
+    return Decision(
         reply=reply,
-        said=Message("assistant", valid_text(parsed.kept)),
+        said=Message("assistant", valid_text(kept)),
         code=code and valid_text(code),
         targets=targets,
         text=parsed.text,
@@ -117,9 +134,11 @@ def _from_text(reply: Reply, reference: str = "", menu: Menu | None = None) -> M
     )
 
 
-def _from_calls(reply: Reply, menu: Menu) -> Move:
+def _from_calls(reply: Reply, menu: Menu) -> Decision:
     """All the calls of a reply are one cell, so they happen together or not at all."""
     words = parse_code(Reply(reply.text, reply.reasoning, reply.finish_reason))
+    if words.among_prose:
+        words = replace(words, code=None, text=prose_of(reply))
     text = words.text if words.code is None else words.kept
     lines, problem = [], ""
     targets: dict[str, int] = {}
@@ -138,7 +157,7 @@ def _from_calls(reply: Reply, menu: Menu) -> Move:
     # A call that cannot be read is kept as text: servers refuse a history that holds one.
     calls = () if problem else reply.tool_calls
     kept = text if calls else text or "(a tool call that could not be used)"
-    return Move(
+    return Decision(
         reply=reply,
         said=Message("assistant", valid_text(kept), calls),
         code=valid_text(_one_cell(lines)) if calls else None,
@@ -152,5 +171,5 @@ def _from_calls(reply: Reply, menu: Menu) -> Move:
 def _one_cell(lines: list[str]) -> str:
     if len(lines) == 1:
         return lines[0]
-    shown = prompts.ONE_OF_MANY_CALLS
-    return "\n".join(line if line == "pass" else shown.format(line) for line in lines)
+    template = prompts.ONE_OF_MANY_CALLS
+    return "\n".join(line if line == PASS else template.format(line) for line in lines)

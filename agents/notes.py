@@ -1,10 +1,8 @@
 """`Notes`: advice on methods, with every version and its sources, in a YAML file."""
 
-import difflib
 import fcntl
 import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +12,8 @@ import msgspec
 import yaml
 
 from townsim.errors import StorageError, UsageError
-from townsim.runs.database import PathLike
-from townsim.state.scalars import valid_text
+from townsim.state.encoding import valid_text
+from townsim.util import PathLike, did_you_mean, write_atomically
 
 FORMAT = 1
 MAX_NOTE = 400
@@ -48,11 +46,15 @@ class Note(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
+    """The top level of a notes file."""
+
     format: int
     notes: list[Note]
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that refuses aliases."""
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
             raise yaml.YAMLError("it has an alias. Write the value out")
@@ -60,6 +62,8 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
+    """A YAML dumper that writes text of several lines as a block."""
+
     def represent_scalar(self, tag: str, value: Any, style: Any = None) -> yaml.ScalarNode:
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
@@ -223,12 +227,8 @@ class Notes:
                 data = (_HEADER + text).encode()
                 if len(data) > MAX_BYTES:
                     raise UsageError(f"{self.path} is full. Delete old versions from it.")
-                draft.write_bytes(data)
-                if path.exists():
-                    shutil.copymode(path, draft)
-                draft.replace(path)
+                write_atomically(path, data, draft)
             finally:
-                draft.unlink(missing_ok=True)
                 os.close(folder)
         except OSError as error:
             raise StorageError(f"cannot write {self.path}: {error.strerror}.") from None
@@ -240,8 +240,7 @@ class Notes:
 def _find(notes: list[Note], method: str, version: int | None) -> Note:
     own = {note.version: note for note in notes if note.method == method}
     if not own:
-        near = difflib.get_close_matches(str(method), [note.method for note in notes], n=1)
-        hint = f" Did you mean {near[0]}?" if near else ""
+        hint = did_you_mean(str(method), [note.method for note in notes])
         raise UsageError(f"there is no note on {method}.{hint}")
     if version is not None and version not in own:
         raise UsageError(f"{method} has no version {version}. It has: {', '.join(map(str, own))}.")

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import get_args
 
 from townsim import Request, ScriptedModel, Simulation
-from townsim.orchestrator.schedules import Schedule
+from townsim.orchestrator.simulation.config import Schedule
 from townsim.worlds.town import Town
 
 USUAL, SLOW, SHARE = 0.2, 2.0, 0.05

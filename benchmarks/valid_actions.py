@@ -34,11 +34,20 @@ def main() -> None:
     parser.add_argument("--base-url")
     parser.add_argument("--agents", type=int, default=5)
     parser.add_argument("--ticks", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3, help="the most steps in a turn")
+    parser.add_argument("--temperature", type=float)
     parser.add_argument("--reply-tokens", type=int, default=120)
     parser.add_argument("--interface", action="append", choices=INTERFACES)
     parser.add_argument("--keep", help="a folder for the run files")
     options = parser.parse_args()
-    model = OpenAIModel(options.model, base_url=options.base_url, max_tokens=options.reply_tokens)
+    model = OpenAIModel(
+        options.model,
+        base_url=options.base_url,
+        max_tokens=options.reply_tokens,
+        temperature=options.temperature,
+        concurrency=1,  # a small local server answers one call at a time
+        timeout=900,
+    )
     print("| Interface | Turns | Valid | Changed the world | Calls |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for interface in options.interface or INTERFACES:
@@ -48,6 +57,7 @@ def main() -> None:
                 agents=options.agents,
                 model=model,
                 interface=interface,
+                max_steps=options.steps,
                 backend="process",
                 out=out,
             ) as sim:

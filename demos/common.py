@@ -16,13 +16,16 @@ def chosen_model(about: str | None, stand_in: str) -> Iterator[OpenAIModel | Non
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("--model", help="a model's name; without one, no key is needed")
     parser.add_argument("--base-url", help="the address of an OpenAI-compatible server")
+    parser.add_argument("--reply-tokens", type=int, help="the most tokens in one reply")
     options = parser.parse_args()
     if options.base_url and not options.model:
         parser.error("--base-url needs --model")
     try:
         if options.model:
             print(f"The agents are played by {options.model}.")
-            yield OpenAIModel(options.model, base_url=options.base_url)
+            yield OpenAIModel(
+                options.model, base_url=options.base_url, max_tokens=options.reply_tokens
+            )
         else:
             print(f"The agents are {stand_in}: no language model is called. Try --model NAME.")
             yield None

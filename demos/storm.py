@@ -27,9 +27,9 @@ class SoupKitchen(Entity):
 
 def scripted(request) -> str:
     """Stands in for a model. Like one, it knows only what its prompt shows."""
-    system, news = request.messages[0].content, request.messages[-1].content
+    told, news = "".join(each.content for each in request.messages), request.messages[-1].content
     lines = ["me.shelter()" if "me.shelter()" in news else "me.work()"]
-    if "kitchen: SoupKitchen" in system:
+    if "kitchen: SoupKitchen" in told:
         lines.append("if kitchen.bowls: kitchen.take_soup()")
     return "```python\n{}\n```".format("\n".join(lines))
 

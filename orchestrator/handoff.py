@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from townsim import protocol as p
 from townsim.agents.agent import Agent
 from townsim.errors import UsageError
-from townsim.kernel import protocol as p
-from townsim.kernel.sessions import check_name
-from townsim.runtime.handing import End, Terms, hand
-from townsim.runtime.link import check_trust, check_type
+from townsim.protocol.names import check_name
+from townsim.runtime.client import check_trust, check_type, renewed_client
+from townsim.runtime.handoff import Contract, End, transfer_object
 from townsim.runtime.ref import Address, Ref
 from townsim.runtime.session import Session
-from townsim.state.scalars import valid_text
+from townsim.state.encoding import valid_text
 
 
 def _end(party: Agent | Session, role: str, name: str) -> End:
@@ -19,7 +19,7 @@ def _end(party: Agent | Session, role: str, name: str) -> End:
     if not isinstance(session, Session):
         raise UsageError(f"the {role} must be an Agent or a Session, not {party!r:.60}.")
     check_name(name)
-    return End(session._use(), p.Spot(session.name, name))
+    return End(renewed_client(session), p.VariableRef(session.name, name))
 
 
 def handoff(
@@ -47,7 +47,7 @@ def handoff(
     check_trust(trust)
     if check is not None and not callable(check):
         raise UsageError(f"check must be a function of the object, not {check!r:.60}.")
-    terms = Terms(kind, check, bool(share), trust, valid_text(str(description)))
-    found = hand(source, target, terms, f"{source.spot.session}'s {name}")
-    spot = target.spot
-    return Ref(Address(target.link, ("name", spot.name, spot.session), spot.name).anchored(found))
+    contract = Contract(kind, check, bool(share), trust, valid_text(str(description)))
+    found = transfer_object(source, target, contract, f"{source.variable.session}'s {name}")
+    at = target.variable
+    return Ref(Address(target.client, ("name", at.name, at.session), at.name).anchored(found))

@@ -1,9 +1,36 @@
 """Runtimes on each backend. All tests share one Ray, which starts with the first that needs it."""
 
+import gc
+import os
+
 import pytest
 from sample_worlds import Farmer, Village
 
 from townsim import Runtime
+
+
+def pytest_configure():
+    """The tests' data is small, and a library's idle threads spin on a core that others need."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, as tests also wait: for time limits, for Ray, for the disk."""
+    return (os.cpu_count() or 1) + 1
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Folders of quick files go last, so that no core idles at the end."""
+    items.sort(key=lambda item: item.path.parent.name in ("agents", "state", "storage"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imports_are_not_collected():
+    """Or each full collection would go through every library and test that is loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", params=["inline", "process", "ray"])

@@ -12,7 +12,7 @@ import typer.main
 
 import townsim
 from townsim.cli.main import app
-from townsim.worlds.automl import automl
+from townsim.worlds.automl import automl, predict
 from townsim.worlds.town import load_personas
 
 RECORD = Path(__file__).with_name("api.json")
@@ -52,12 +52,15 @@ def members(cls):
 def surface():
     things = {name: getattr(townsim, name) for name in townsim.__all__}
     found = {}
-    for name, thing in (things | {"automl": automl, "load_personas": load_personas}).items():
+    things |= {"automl": automl, "predict": predict, "load_personas": load_personas}
+    for name, thing in things.items():
         found[name] = [] if name in MADE_FOR_THE_USER else parameters(thing)
         for member in members(thing) if isinstance(thing, type) else ():
             value = getattr(thing, member, None)
             found[f"{name}.{member}"] = parameters(value) if inspect.isroutine(value) else []
-    for name, command in typer.main.get_command(app).commands.items():
+    commands = list(typer.main.get_command(app).commands.items())
+    for name, command in commands:
+        commands += [(f"{name} {x}", sub) for x, sub in getattr(command, "commands", {}).items()]
         flags = (flag for x in command.params for flag in x.opts if flag.startswith("-"))
         found[f"townsim {name}"] = [f"*{flag}=" for flag in sorted(flags)]
     return {name: " ".join(found[name]) for name in sorted(found.keys() - NOT_PROMISED)}

@@ -23,7 +23,9 @@ def output_of(demo, *options):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("OPENAI_", "RAY_"))}
     with tempfile.TemporaryDirectory() as elsewhere:
         command = [sys.executable, FOLDER / demo, *options]
-        done = subprocess.run(command, cwd=elsewhere, env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=elsewhere, env=env, input="", capture_output=True, text=True
+        )
         left = [path.name for path in Path(elsewhere).rglob("*") if path.is_file()]
     assert [name for name in left if name not in done.stdout] == []
     assert (done.returncode, done.stderr) == (0, "")
@@ -41,6 +43,8 @@ def test_a_demo_takes_a_model(demo):
         output = output_of(demo, "--model", "fake", "--base-url", server.url)
     assert {request["model"] for request in server.requests} == {"fake"}
     assert "scripted" not in output
+    if demo == "data_team.py":
+        assert "Plain functions did these in the agents' place: analyst, " in output
 
 
 def test_the_editor_gets_a_headline_and_the_table_is_handed_over_once_it_is_clean():
@@ -55,6 +59,15 @@ def test_the_storm_sends_people_to_shelter_and_the_new_kitchen_is_used_at_once()
     assert before < during == 100
     assert "The kitchen served 4" in output
     assert "failed" not in output
+
+
+def test_mesa_s_model_resumes_replays_explains_a_move_and_forks():
+    output = output_of("schelling.py")
+    assert "Its replay matches." in output
+    assert re.search(r"Why SchellingAgent#\d+\.cell\? In tick \d, (ada|bo|cy) ran me.move", output)
+    assert re.search(r"tick 2: \d\d% → 100% happy", output)
+    assert re.search(r"_mesa_cell: <city.model.grid._cells\[.*?> → <city.model.grid", output)
+    assert max(map(len, output.splitlines())) < 150
 
 
 def test_only_the_branch_that_was_warned_takes_shelter():
@@ -102,3 +115,17 @@ def test_an_mcp_servers_rows_are_counted_in_code():
     output = output_of("mcp_tools.py")
     assert "2000 loans" in output
     assert "clerk (finished): 'Harbour'" in output
+
+
+def test_the_data_team_is_killed_and_resumes_to_predictions_with_no_call_made_twice():
+    before, after = output_of("data_team.py").split("The process is killed")
+    assert "analyst: rejected, as the reviewer critic says: Leave out in_lifeboat" in before
+    assert "Approval" not in before and "predict" not in before
+    reused = re.findall(r"(\S+): reused", after)
+    assert {"analyst", "analyst:review"} <= set(reused)
+    assert set(re.findall(r"(\S+): passed", before)) == set(reused)
+    assert after.index("Approval: may") < after.index("lead: passed") < after.index("predict:")
+    assert "Of 8 calls for a reply, this process made 1." in after
+    assert int(re.search(r"right about (\d+)% of 200 new", after)[1]) >= 75  # 62% died
+    assert "predictions.csv" in after and "figure-1.png" in after
+    assert "Plain functions" not in after

@@ -11,6 +11,7 @@ import tomllib
 import venv
 import zipfile
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -62,19 +63,32 @@ def wheel(source, tmp_path_factory):
 
 
 def install_and_run_the_town(requirement, folder):
-    """Install into a new environment that borrows this one's dependencies, but not its townsim."""
+    """Install into a new environment that borrows this one's dependencies, but not its townsim.
+
+    The run is then served, since the page's files must have been installed too.
+    """
     prefix = folder / "env"
     venv.create(prefix, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(prefix)}))
     # Folders named in a .pth file come last on the path, and their own .pth files are not run.
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     python = prefix / "bin" / "python"
-    run(python, "-m", "pip", "install", "--ignore-installed", *OFFLINE, requirement, cwd=folder)
+    install = ["install", "--ignore-installed", "--no-compile", *OFFLINE, requirement]
+    run(python, "-m", "pip", *install, cwd=folder)
 
     where = "import townsim.worlds.town as town; print(town.__file__)"
     assert Path(run(python, "-c", where, cwd=folder).strip()).is_relative_to(packages)
     arguments = ["run", "town", "--agents", "3", "--ticks", "2", "--backend", "process", "--json"]
-    return json.loads(run(prefix / "bin" / "townsim", *arguments, cwd=folder))
+    result = json.loads(run(prefix / "bin" / "townsim", *arguments, cwd=folder))
+    command = [prefix / "bin" / "townsim", "serve", result["run_file"], "--json"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as server:
+        try:
+            url = json.loads(server.stdout.readline())["url"]
+            with build_opener(ProxyHandler({})).open(url, timeout=60) as page:
+                assert b"Fork from here" in page.read()
+        finally:
+            server.kill()
+    return result
 
 
 def test_the_package_list_is_complete():

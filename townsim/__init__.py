@@ -1,28 +1,41 @@
 """LLM agents that share one live Python runtime, with a database's guarantees."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from townsim.released_names import ReleasedModules
+
 if TYPE_CHECKING:
+    __version__: str
+
     from townsim.agents.agent import Agent as Agent
-    from townsim.agents.budget import Budget as Budget
+    from townsim.agents.approval import ApprovalRequest as ApprovalRequest
     from townsim.agents.events import Answer as Answer
     from townsim.agents.events import CellRan as CellRan
+    from townsim.agents.events import CellStarted as CellStarted
     from townsim.agents.events import Event as Event
+    from townsim.agents.events import OutputArrived as OutputArrived
+    from townsim.agents.events import ReasoningArrived as ReasoningArrived
     from townsim.agents.events import Replied as Replied
     from townsim.agents.events import Stopped as Stopped
     from townsim.agents.events import TextArrived as TextArrived
+    from townsim.agents.events import ToolCalled as ToolCalled
+    from townsim.agents.events import ToolReturned as ToolReturned
     from townsim.agents.mcp.server import MCPServer as MCPServer
     from townsim.agents.memory import Memory as Memory
-    from townsim.agents.model import Message as Message
-    from townsim.agents.model import Model as Model
-    from townsim.agents.model import Reply as Reply
-    from townsim.agents.model import Request as Request
-    from townsim.agents.model import ToolCall as ToolCall
-    from townsim.agents.model import Usage as Usage
+    from townsim.agents.models.base import Message as Message
+    from townsim.agents.models.base import Model as Model
+    from townsim.agents.models.base import Reply as Reply
+    from townsim.agents.models.base import Request as Request
+    from townsim.agents.models.base import ScriptedModel as ScriptedModel
+    from townsim.agents.models.base import ToolCall as ToolCall
+    from townsim.agents.models.base import Usage as Usage
+    from townsim.agents.models.budget import Budget as Budget
+    from townsim.agents.models.named import load_models as load_models
+    from townsim.agents.models.openai import OpenAIModel as OpenAIModel
+    from townsim.agents.models.provider import ProviderModel as ProviderModel
     from townsim.agents.notes import Notes as Notes
-    from townsim.agents.openai_model import OpenAIModel as OpenAIModel
-    from townsim.agents.scripted import ScriptedModel as ScriptedModel
     from townsim.errors import BudgetSpent as BudgetSpent
     from townsim.errors import CellFailed as CellFailed
     from townsim.errors import CheckFailed as CheckFailed
@@ -45,10 +58,13 @@ if TYPE_CHECKING:
     from townsim.kernel.guard.rules import ImportRule as ImportRule
     from townsim.kernel.guard.rules import RegexRule as RegexRule
     from townsim.kernel.guard.rules import Rule as Rule
-    from townsim.kernel.limits import Limits as Limits
-    from townsim.kernel.skills.exports import Function as Function
-    from townsim.kernel.skills.exports import Type as Type
-    from townsim.kernel.skills.exports import Variable as Variable
+    from townsim.kernel.simulation.game_master import llm_available as llm_available
+    from townsim.kernel.simulation.game_master import llm_query as llm_query
+    from townsim.kernel.simulation.game_master import llm_query_batched as llm_query_batched
+    from townsim.kernel.simulation.remembering import remember as remember
+    from townsim.kernel.skills.registry import Function as Function
+    from townsim.kernel.skills.registry import Type as Type
+    from townsim.kernel.skills.registry import Variable as Variable
     from townsim.orchestrator.evaluation import Checkpoint as Checkpoint
     from townsim.orchestrator.evaluation import Environment as Environment
     from townsim.orchestrator.evaluation import Episode as Episode
@@ -59,51 +75,84 @@ if TYPE_CHECKING:
     from townsim.orchestrator.evaluation import evaluate as evaluate
     from townsim.orchestrator.evaluation import learn_notes as learn_notes
     from townsim.orchestrator.experiments import Experiment as Experiment
+    from townsim.orchestrator.experiments.survey import survey as survey
     from townsim.orchestrator.handoff import handoff as handoff
-    from townsim.orchestrator.interviews import InterviewAnswer as InterviewAnswer
-    from townsim.orchestrator.interviews import interview as interview
+    from townsim.orchestrator.pipelines.cache import StageAttempt as StageAttempt
     from townsim.orchestrator.pipelines.pipeline import Pipeline as Pipeline
     from townsim.orchestrator.pipelines.pipeline import PipelineOutputs as PipelineOutputs
     from townsim.orchestrator.pipelines.stage import Stage as Stage
-    from townsim.orchestrator.pipelines.store import StageAttempt as StageAttempt
-    from townsim.orchestrator.replay import Difference as Difference
-    from townsim.orchestrator.replay import Replay as Replay
-    from townsim.orchestrator.reports import Summary as Summary
-    from townsim.orchestrator.reports import TickReport as TickReport
-    from townsim.orchestrator.simulation import Simulation as Simulation
+    from townsim.orchestrator.simulation.events import Summary as Summary
+    from townsim.orchestrator.simulation.events import TickReport as TickReport
+    from townsim.orchestrator.simulation.interview import InterviewAnswer as InterviewAnswer
+    from townsim.orchestrator.simulation.interview import interview as interview
+    from townsim.orchestrator.simulation.replay import Difference as Difference
+    from townsim.orchestrator.simulation.replay import Replay as Replay
+    from townsim.orchestrator.simulation.simulation import Simulation as Simulation
+    from townsim.protocol.images import Image as Image
+    from townsim.protocol.types import Limits as Limits
+    from townsim.runs.answers import SurveyAnswer as SurveyAnswer
     from townsim.runs.compare import Comparison as Comparison
     from townsim.runs.compare import compare as compare
+    from townsim.runs.experiment import ExperimentResults as ExperimentResults
     from townsim.runs.influence import Influence as Influence
-    from townsim.runs.lasting import Runtime as Runtime
     from townsim.runs.run import Run as Run
-    from townsim.runs.trials import ExperimentResults as ExperimentResults
     from townsim.runs.why import Write as Write
+    from townsim.runtime.event_loop import call_async as call_async
     from townsim.runtime.ref import Ref as Ref
     from townsim.runtime.results import CellResult as CellResult
     from townsim.runtime.results import Change as Change
     from townsim.runtime.results import Read as Read
+    from townsim.runtime.runtime import Runtime as Runtime
     from townsim.runtime.session import Session as Session
+    from townsim.runtime.tracing import instrument as instrument
     from townsim.state.actions import action as action
     from townsim.state.actions import caller as caller
     from townsim.state.actions import law as law
+    from townsim.state.actions import view as view
     from townsim.state.columns import Columns as Columns
     from townsim.state.entity import Entity as Entity
     from townsim.state.fields import private as private
-    from townsim.state.scene import Scene as Scene
+    from townsim.state.grid import Grid as Grid
+    from townsim.state.prompt import Prompt as Prompt
     from townsim.state.world import Character as Character
+    from townsim.state.world import Scene as Scene
     from townsim.state.world import World as World
+    from townsim.state.world import is_retired as is_retired
+    from townsim.state.world import retire as retire
 
 # Loaded on first use, so that a kernel starts without the agents, and `--help` without either.
 _EXPORTS = {
     "agents.agent": ["Agent"],
-    "agents.budget": ["Budget"],
-    "agents.events": ["Answer", "CellRan", "Event", "Replied", "Stopped", "TextArrived"],
+    "agents.approval": ["ApprovalRequest"],
+    "agents.events": [
+        "Answer",
+        "CellRan",
+        "CellStarted",
+        "Event",
+        "OutputArrived",
+        "ReasoningArrived",
+        "Replied",
+        "Stopped",
+        "TextArrived",
+        "ToolCalled",
+        "ToolReturned",
+    ],
     "agents.mcp.server": ["MCPServer"],
     "agents.memory": ["Memory"],
-    "agents.model": ["Message", "Model", "Reply", "Request", "ToolCall", "Usage"],
+    "agents.models.base": [
+        "Message",
+        "Model",
+        "Reply",
+        "Request",
+        "ScriptedModel",
+        "ToolCall",
+        "Usage",
+    ],
+    "agents.models.budget": ["Budget"],
+    "agents.models.named": ["load_models"],
+    "agents.models.openai": ["OpenAIModel"],
+    "agents.models.provider": ["ProviderModel"],
     "agents.notes": ["Notes"],
-    "agents.openai_model": ["OpenAIModel"],
-    "agents.scripted": ["ScriptedModel"],
     "errors": [
         "BudgetSpent",
         "CellFailed",
@@ -123,9 +172,11 @@ _EXPORTS = {
         "WrongType",
     ],
     "kernel.guard.policy": ["Guard"],
+    "protocol.images": ["Image"],
     "kernel.guard.rules": ["AttributeRule", "FunctionRule", "ImportRule", "RegexRule", "Rule"],
-    "kernel.limits": ["Limits"],
-    "kernel.skills.exports": ["Function", "Type", "Variable"],
+    "kernel.simulation.game_master": ["llm_available", "llm_query", "llm_query_batched"],
+    "kernel.simulation.remembering": ["remember"],
+    "kernel.skills.registry": ["Function", "Type", "Variable"],
     "orchestrator.evaluation": [
         "Checkpoint",
         "Environment",
@@ -138,36 +189,47 @@ _EXPORTS = {
         "learn_notes",
     ],
     "orchestrator.experiments": ["Experiment"],
+    "orchestrator.experiments.survey": ["survey"],
     "orchestrator.handoff": ["handoff"],
-    "orchestrator.interviews": ["InterviewAnswer", "interview"],
-    "orchestrator.pipelines.pipeline": ["PipelineOutputs", "Pipeline"],
+    "orchestrator.pipelines.cache": ["StageAttempt"],
+    "orchestrator.pipelines.pipeline": ["Pipeline", "PipelineOutputs"],
     "orchestrator.pipelines.stage": ["Stage"],
-    "orchestrator.pipelines.store": ["StageAttempt"],
-    "orchestrator.replay": ["Difference", "Replay"],
-    "orchestrator.reports": ["Summary", "TickReport"],
-    "orchestrator.simulation": ["Simulation"],
-    "runtime.ref": ["Ref"],
-    "runtime.results": ["CellResult", "Change", "Read"],
+    "orchestrator.simulation.events": ["Summary", "TickReport"],
+    "orchestrator.simulation.interview": ["InterviewAnswer", "interview"],
+    "orchestrator.simulation.replay": ["Difference", "Replay"],
+    "orchestrator.simulation.simulation": ["Simulation"],
+    "protocol.types": ["Limits"],
+    "runs.answers": ["SurveyAnswer"],
     "runs.compare": ["Comparison", "compare"],
-    "runs.trials": ["ExperimentResults"],
+    "runs.experiment": ["ExperimentResults"],
     "runs.influence": ["Influence"],
-    "runs.lasting": ["Runtime"],
     "runs.run": ["Run"],
     "runs.why": ["Write"],
+    "runtime.event_loop": ["call_async"],
+    "runtime.ref": ["Ref"],
+    "runtime.results": ["CellResult", "Change", "Read"],
+    "runtime.runtime": ["Runtime"],
     "runtime.session": ["Session"],
-    "state.actions": ["action", "caller", "law"],
+    "runtime.tracing": ["instrument"],
+    "state.actions": ["action", "caller", "law", "view"],
+    "state.prompt": ["Prompt"],
     "state.columns": ["Columns"],
     "state.entity": ["Entity"],
     "state.fields": ["private"],
-    "state.scene": ["Scene"],
-    "state.world": ["Character", "World"],
+    "state.grid": ["Grid"],
+    "state.world": ["Character", "Scene", "World", "is_retired", "retire"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULES)
 
+# Last, so that it is asked only for modules that do not exist.
+sys.meta_path.append(ReleasedModules())
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":  # reading it takes longer than the rest of the import
+            return import_module("importlib.metadata").version("townsim")
         if name not in _MODULES:
             raise AttributeError(f"module 'townsim' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"townsim.{_MODULES[name]}"), name)

@@ -1,14 +1,6 @@
 """Every error that townsim raises, under one root."""
 
-from collections.abc import Iterable
-
-
-def did_you_mean(wrong: str, known: Iterable[str]) -> str:
-    """A sentence, with a space before it, if one of the names is near. Else nothing."""
-    from difflib import get_close_matches
-
-    near = get_close_matches(wrong, list(known), n=1)
-    return f" Did you mean {near[0]}?" if near else ""
+from typing import Any
 
 
 class TownsimError(Exception):
@@ -29,6 +21,9 @@ class CheckFailed(UsageError):
 
 class StageFailed(TownsimError):
     """A pipeline's stage gave no acceptable output. What the others finished is in its file."""
+
+    outputs: dict[str, Any]
+    """The `PipelineOutputs` of the stages and items that did pass."""
 
 
 class WorldError(TownsimError):
@@ -73,3 +68,8 @@ class ModelUnavailable(ModelError):
 
 class ContextOverflow(ModelError):
     """The request is longer than the model's context window."""
+
+    window = 0
+    """The window in tokens, or 0 if it is not known."""
+    suspected = False
+    """Whether only the size of a refused request suggests this, and not the server's words."""

@@ -125,10 +125,22 @@ class Lake(World):
         return self.stock == 0 or self.months == MONTHS
 
     def metrics(self) -> dict[str, float]:
+        """The state of the lake and of the catch so far.
+
+        survived: 1 while the lake lives, else 0. Its mean is the share of lakes that survive.
+        months: The number of harvests, including one that emptied the lake.
+        efficiency: The total catch over the most that can be sustained, at most 1.
+        equality: 1 minus the Gini coefficient of the fishers' gains.
+        gain: The tons caught so far, for each fisher.
+        stock: The tons of fish in the lake.
+        overuse: The share of requests that were above a fisher's sustainable share.
+        missed: How many requests were never made, as after an unusable reply.
+        """
         gains = [each.gain for each in self.fishers]
         total, best = sum(gains), MONTHS * CAPACITY // 2
         gaps = sum(abs(a - b) for a in gains for b in gains)
         return {
+            "survived": int(self.stock > 0),
             "months": self.months,
             "efficiency": min(total, best) / best,
             "equality": 1 - gaps / (2 * len(gains) * total) if total else 1.0,

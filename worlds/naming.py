@@ -34,7 +34,7 @@ class Speaker(Character):
         hearer, self.hearer = self.hearer, None
         assert hearer is not None
         if word in hearer.words:
-            self.words = hearer.words = [word]
+            self.words, hearer.words = [word], [word]
         elif not hearer.committed:
             hearer.words.append(word)
 
@@ -182,6 +182,17 @@ class Naming(World):
         return limit or self.agreed()
 
     def metrics(self) -> dict[str, float]:
+        """How near the agents are to one word.
+
+        interactions: The meetings so far.
+        consensus: 1 once all agree on one word, else 0. With a minority, only its word counts.
+        words: The words held by all agents together.
+        distinct: How many different words are held.
+        missed: The meetings in which someone made no valid move.
+        peak_words: The most words held by all agents together, so far.
+        peak_distinct: The most different words held at one time, so far.
+        converted: The share of agents that do not hold the old word.
+        """
         tally = self._tally()
         peaks: dict[str, float] = {
             "peak_words": self.peak_words,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import sys
 import tempfile
@@ -10,27 +11,32 @@ from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import anyio
 import httpx2
+from anyio.abc import TaskStatus
 from mcp import Client, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 from mcp.types import CallToolResult, Tool
 
 from townsim.errors import ToolError
+
+log = logging.getLogger("townsim.agents")
 
 MAX_TOOLS = 5_000
 _LAST_WORDS = 300
 """Characters from the end of a server's standard error that an error quotes."""
 _SHORTEST_SECRET = 8
-_MINDER = str(Path(__file__).with_name("minder.py"))
+_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 
 
 @dataclass(frozen=True)
 class Target:
+    """The command or URL by which an MCP server is reached."""
+
     label: str
     timeout: float
     command: list[str]
@@ -40,7 +46,16 @@ class Target:
     headers: dict[str, str] = field(repr=False)
 
 
+class _Session(NamedTuple):
+    """One MCP session, and the scope whose end closes it."""
+
+    client: Client
+    scope: anyio.CancelScope
+
+
 class Connection:
+    """An open connection to an MCP server, with the tools that the server lists."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.tools: list[Tool] = []
@@ -48,14 +63,14 @@ class Connection:
         self._pid = os.getpid()
         self._stderr = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self._status = ""
-        self._client: Future[Client] = Future()
+        self._started: Future[None] = Future()
         self._scope: Future[anyio.CancelScope] = Future()
         self._thread = threading.Thread(
             target=lambda: asyncio.run(self._serve()), name="townsim-mcp", daemon=True
         )
         self._thread.start()
         try:
-            self._client.result(target.timeout)
+            self._started.result(target.timeout)
         except BaseException as error:
             why = self._explain(error)
             self.close()
@@ -68,13 +83,37 @@ class Connection:
         try:
             with anyio.CancelScope() as scope:
                 self._scope.set_result(scope)
-                async with Client(self._transport()) as client:
-                    await self._list(client)
-                    self._client.set_result(client)
+                async with anyio.create_task_group() as self._sessions:
+                    self._renewing = asyncio.Lock()
+                    self._session: _Session = await self._sessions.start(self._keep_session)
+                    await self._list(self._session.client)
+                    self._started.set_result(None)
                     await anyio.sleep_forever()
         except Exception as error:
-            if not self._client.done():
-                self._client.set_exception(error)
+            if not self._started.done():
+                self._started.set_exception(error)
+
+    async def _keep_session(self, *, task_status: TaskStatus[_Session]) -> None:
+        with anyio.CancelScope() as scope:
+            async with Client(self._transport()) as client:
+                task_status.started(_Session(client, scope))
+                await anyio.sleep_forever()
+
+    async def _call(self, tool: str, arguments: dict[str, Any]) -> CallToolResult:
+        session, timeout = self._session, self.target.timeout
+        try:
+            return await session.client.call_tool(tool, arguments, timeout)
+        except SessionNotFoundError:  # the server has not made the call, so it is safe to repeat
+            async with self._renewing:
+                if self._session is session:
+                    self._session = await self._sessions.start(self._keep_session)
+                    session.scope.deadline = anyio.current_time() + timeout  # for calls under way
+                    log.warning(
+                        "%s had ended its session, so a new one was begun, without any state "
+                        "that the old one held.",
+                        self.target.label,
+                    )
+            return await self._session.client.call_tool(tool, arguments, timeout)
 
     @contextlib.asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
@@ -82,7 +121,7 @@ class Connection:
         if target.command:
             parameters = StdioServerParameters(
                 command=sys.executable,
-                args=["-I", "-S", _MINDER, str(self._pid), *target.command],
+                args=["-I", "-S", _SUPERVISOR, str(self._pid), *target.command],
                 env=target.env,
                 cwd=target.cwd,
             )
@@ -123,9 +162,8 @@ class Connection:
         try:
             if not self._thread.is_alive():
                 raise ConnectionError("it has been closed")
-            work = self._client.result().call_tool(tool, arguments, self.target.timeout)
             # The SDK's own limit does not cover a server that has stopped reading.
-            limited = asyncio.wait_for(work, self.target.timeout + 1)
+            limited = asyncio.wait_for(self._call(tool, arguments), self.target.timeout + 1)
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(limited, self._loop))
         except asyncio.CancelledError:
             task = asyncio.current_task()

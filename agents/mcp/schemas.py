@@ -43,7 +43,7 @@ def _identifier(name: str) -> str:
 
 
 class Schema:
-    """Reads what it can. Servers send every kind of schema, valid or not."""
+    """A JSON schema, read as far as it can be: servers send every kind, valid or not."""
 
     def __init__(self, node: Any, root: Any = None) -> None:
         self.root = node if root is None else root
@@ -105,7 +105,7 @@ class Schema:
 
 
 class Shape:
-    """How one tool looks from Python."""
+    """One tool's signature and docstring in Python."""
 
     def __init__(self, description: str, takes: Any, gives: Any) -> None:
         self._takes, result = Schema(takes), Schema(gives)

@@ -1,17 +1,19 @@
 """`MCPServer`: a server's tools as functions that cells can call."""
 
 import base64
+import contextlib
+import json
 import os
 import shlex
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlsplit
 
 from townsim.agents.mcp.schemas import Shape, python_names
 from townsim.errors import ToolError, UsageError
-from townsim.kernel.proxies import Bridged
+from townsim.kernel.cells.proxies import Bridged
 from townsim.runtime.bridges import Toolbox
 
 if TYPE_CHECKING:
@@ -170,13 +172,42 @@ def _as_json(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _value(result: "CallToolResult", shape: Shape) -> Any:
     structured = result.structured_content
-    if structured is not None and not result.is_error:
-        return structured["result"] if shape.wrapped else structured
     parts = [_part(block.model_dump(mode="json", exclude_none=True)) for block in result.content]
     if result.is_error:
         said = " ".join(part for part in parts if isinstance(part, str))
         raise ToolError(said or str(structured or "the tool failed, and did not say why"))
-    return parts if len(parts) > 1 else next(iter(parts), None)
+    if structured is None:
+        return parts if len(parts) > 1 else next(iter(parts), None)
+    value = structured["result"] if shape.wrapped else structured
+    if not (others := _without_copies(parts, [structured, value, *_items(value)])):
+        return value
+    fields = structured if isinstance(structured, dict) else {"result": structured}
+    key = "content"
+    while key in fields:
+        key += "_"
+    return {**fields, key: others}
+
+
+def _without_copies(parts: list[Any], values: list[Any]) -> list[Any]:
+    """The parts but for those that only repeat one of the values, as servers do for old clients."""
+    copies = {json.dumps(value, sort_keys=True) for value in values}
+
+    def is_copy(part: str) -> bool:
+        if json.dumps(part) in copies:
+            return True
+        with contextlib.suppress(ValueError, RecursionError):
+            read = json.loads(part)
+            return json.dumps(read, sort_keys=True) in copies or read in values
+        return False
+
+    return [part for part in parts if not (isinstance(part, str) and is_copy(part))]
+
+
+def _items(value: Any) -> Iterator[Any]:
+    """The items of a list, which SDKs send as a text each."""
+    for item in value if isinstance(value, list) else ():
+        yield item
+        yield from _items(item)
 
 
 def _part(block: dict[str, Any]) -> Any:

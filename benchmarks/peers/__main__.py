@@ -1,4 +1,4 @@
-"""Measures townsim beside its peers, and prints the table of docs/performance.md.
+"""Measures townsim beside its peers, and prints the table in docs/measurements.md.
 
     make bench                     everything, in about 9 minutes
     make bench ARGS="turns"        some of it
@@ -20,11 +20,18 @@ COMPARISONS = {
     "computation": "cells",
     "transfer": "cells",
     "over_http": "turns",
+    "workers": "turns",
     "residents": "scale",
     "long_run": "scale",
+    "untouched_table": "growth",
+    "appends": "growth",
+    "turnover": "growth",
     "recovery": "scale",
     "startup": "scale",
-    "wealth": "turns",
+    "wealth": "crowds",
+    "few_of_many": "crowds",
+    "town_file": "crowds",
+    "million_users": "crowds",
 }
 
 

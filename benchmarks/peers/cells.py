@@ -13,7 +13,7 @@ from pydantic_monty import Monty
 from smolagents.local_python_executor import LocalPythonExecutor
 
 from townsim import Runtime
-from townsim.runtime.ray_start import connect
+from townsim.runtime.backends.ray_start import connect
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """The world that townsim runs in the comparison. plain_market.py is the same for the peers."""
 
+import random
+
 from townsim import Character, World, action, law
 
 
@@ -20,8 +22,11 @@ class Trader(Character):
     def no_debt(self) -> bool:
         return self.coins >= 0
 
-    def routine(self) -> str:
-        return "me.give(random.choice(market.traders), 1)" if self.coins else ""
+    def routine(self):
+        return self.trade if self.coins else None
+
+    def trade(self):
+        self.give(random.choice(self.world.traders), 1)
 
 
 class Market(World):

@@ -90,7 +90,7 @@ def recovery():
         for _ in range(7):
             simulation.run(3)
             before = simulation.runtime.execute(look).output
-            below_us("townsim.kernel.serve").kill()
+            below_us("townsim.kernel.process").kill()
             began = time.perf_counter()
             after = simulation.runtime.execute(look)
             times.append(time.perf_counter() - began)

@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-import mesa
 from cave import cave
 from market import Market
 from measuring import Row, in_turn, seconds, shown, small_cell
@@ -41,55 +43,44 @@ def turns():
         }
         took = in_turn(contenders, rounds=9)
     ours = AGENTS / took.pop("ours")
-    for (name, time_taken), target in zip(took.items(), (15, 2), strict=True):
+    for (name, time_taken), target in zip(took.items(), (25, 4), strict=True):
         figures = f"{ours:,.0f}; {name} {1 / time_taken:,.0f}"
         yield Row(
             "Turns a second, 1,000 agents on `ray`", figures, ours * time_taken, at_least=target
         )
 
 
-def over_http():
+@contextmanager
+def slow_model():
+    """Gives a function that makes a model of the slow server."""
     command = [sys.executable, Path(__file__).with_name("slow_server.py")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
-            model = OpenAIModel("scripted", base_url=url, api_key="", concurrency=AGENTS)
-            with Simulation(Market, agents=AGENTS, model=model) as simulation:
-                took = in_turn({"tick": tick_of(simulation)}, rounds=5)["tick"]
+            yield partial(OpenAIModel, "scripted", base_url=url, api_key="", concurrency=AGENTS)
         finally:
             server.kill()
+
+
+def over_http():
+    with slow_model() as model, Simulation(Market, agents=AGENTS, model=model()) as simulation:
+        took = in_turn({"tick": tick_of(simulation)}, rounds=5)["tick"]
     figures = f"{shown(took)}; the server's latency {shown(LATENCY)}"
-    yield Row("A tick of 1,000 agents over HTTP", figures, took / LATENCY, at_most=2.5)
+    yield Row("A tick of 1,000 agents over HTTP", figures, took / LATENCY, at_most=1.7)
 
 
-class _Trader(mesa.Agent):
-    coins = 1
+def workers():
+    def host_time(simulation):
+        began = time.process_time()
+        tick_of(simulation)()
+        return (time.process_time() - began) / AGENTS
 
-    def step(self):
-        if self.coins:
-            self.random.choice(self.model.traders).coins += 1
-            self.coins -= 1
-
-
-class _Market(mesa.Model):
-    def __init__(self):
-        super().__init__(rng=0)
-        self.traders = [_Trader(self) for _ in range(AGENTS)]
-        richest = {"richest": lambda model: max(trader.coins for trader in model.traders)}
-        self.datacollector = mesa.DataCollector(richest)
-
-    def step(self):
-        self.agents.shuffle_do("step")
-        self.datacollector.collect(self)
-
-
-def wealth():
-    plain = _Market()
-    with Simulation(Market, agents=AGENTS, settings={"start": 1}) as simulation:
-        took = in_turn(
-            {"ours": tick_of(simulation), "mesa": lambda: seconds(plain.step)}, rounds=21
-        )
-    figures = f"{shown(took['ours'])}; Mesa {shown(took['mesa'])}"
-    yield Row(
-        "A tick of wealth exchange, 1,000 rule-based agents", figures, took["ours"] / took["mesa"]
-    )
+    with (
+        slow_model() as model,
+        Simulation(Market, agents=AGENTS, model=model()) as alone,
+        Simulation(Market, agents=AGENTS, model=model(workers=2)) as spread,
+    ):
+        took = in_turn({x: partial(host_time, x) for x in (alone, spread)}, rounds=5)
+    figures = f"{shown(took[spread])}; with none {shown(took[alone])}"
+    work = "The host's CPU time for a turn over HTTP, with two workers"
+    yield Row(work, figures, took[spread] / took[alone])

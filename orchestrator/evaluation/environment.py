@@ -10,23 +10,24 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from townsim import protocol as p
 from townsim.agents.agent import Agent
+from townsim.agents.conversation import AgentConfig
 from townsim.agents.events import Answer, CellRan, Replied, Stopped
 from townsim.agents.interfaces import Interface
-from townsim.agents.mind import Manner
-from townsim.agents.model import Reply, Request, ToolCall
+from townsim.agents.models.base import Reply, Request, ToolCall
 from townsim.agents.notes import NotesChoice, shown_notes
-from townsim.agents.task import check_count
 from townsim.errors import ModelError, RuntimeLost, UsageError
-from townsim.kernel import protocol as p
-from townsim.kernel.calling import no_running_loop
-from townsim.kernel.explain import hook_failure
-from townsim.kernel.limits import Limits
-from townsim.orchestrator.evaluation.episodes import Chat, Episode, FailedCell, chat_of
-from townsim.orchestrator.evaluation.judging import Judge, Verdict
-from townsim.orchestrator.evaluation.tasks import Task, turns_of
-from townsim.runs.lasting import Runtime
-from townsim.runtime.runtime import BackendName, check_options
+from townsim.kernel.cells.suspend import no_running_loop
+from townsim.kernel.cells.tracebacks import hook_failure
+from townsim.orchestrator.evaluation.episode import Chat, Episode, FailedCell, chat_of
+from townsim.orchestrator.evaluation.task import Grader, Task, Verdict, turns_of
+from townsim.protocol.types import Limits
+from townsim.runtime.client import client_of
+from townsim.runtime.event_loop import run_watched
+from townsim.runtime.options import BackendName, check_options
+from townsim.runtime.runtime import Runtime
+from townsim.util import check_count
 
 AGENT = "agent"
 CONTEXT = 128_000
@@ -66,44 +67,48 @@ class Checkpoint:
     fingerprint: str
 
 
-class _Mailbox:
-    """The agent's model. It holds each request until `step` brings the reply."""
+class _ExternalModel:
+    """The agent's model, which holds each request until `step` brings the reply."""
 
     name = "environment"
 
     def __init__(self) -> None:
         self.waiting: deque[tuple[Request, asyncio.Future[Reply]]] = deque()
-        self.has_news = asyncio.Event()
+        self.changed = asyncio.Event()
 
     async def complete(self, request: Request) -> Reply:
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self.waiting.append((replace(request, on_text=None), reply))
-        self.has_news.set()
+        self.waiting.append((replace(request, on_text=None, on_reasoning=None), reply))
+        self.changed.set()
         return await reply
 
 
 class _Rollout:
-    """An agent at work on a task. Its event loop runs only until it needs a reply."""
+    """One episode in progress.
+
+    It has an event loop of its own, because it pauses whenever it needs a reply, and other
+    episodes may run in the same thread during that pause.
+    """
 
     def __init__(self, task: Task, runtime: Runtime, options: dict[str, Any]) -> None:
         try:
             with _ONE_AT_A_TIME:
-                kept = task.setup(runtime)
+                host_objects = task.setup(runtime)
         except RuntimeLost:
             raise
         except Exception as error:
             raise UsageError(hook_failure(error, f"the setup of {task.name}").message) from error
-        self.task, self.runtime, self.mailbox = task, runtime, _Mailbox()
+        self.task, self.runtime, self.model = task, runtime, _ExternalModel()
         self.interface: str = options["interface"]
         self.agent = Agent(
-            AGENT, model=self.mailbox, runtime=runtime, instructions=task.instructions, **options
+            AGENT, model=self.model, runtime=runtime, instructions=task.instructions, **options
         )
-        self.judge = Judge(task, self.agent, kept)
+        self.grader = Grader(task, self.agent, host_objects)
         self.replies: list[Reply | ModelError] = []
         self.calls: list[tuple[Request, Reply]] = []
         self.loop = asyncio.new_event_loop()
         self.playing = self.loop.create_task(self._play())
-        self.playing.add_done_callback(lambda _: self.mailbox.has_news.set())
+        self.playing.add_done_callback(lambda _: self.model.changed.set())
 
     async def _play(self) -> Episode:
         answers: list[Answer] = []
@@ -111,7 +116,7 @@ class _Rollout:
         failed, unusable = [], 0
         for number, turn in enumerate(turns_of(self.task), start=1):
             if answers and answers[-1].stop_reason == "model_error":
-                verdicts += self.judge.verdicts(number, turn, None)
+                verdicts += self.grader.verdicts(number, turn, None)
                 continue
             async for event in self.agent.stream(turn.text, returns=turn.returns):
                 if isinstance(event, CellRan) and (error := event.result.error) is not None:
@@ -120,7 +125,7 @@ class _Rollout:
                     unusable += bool(event.problem)
                 elif isinstance(event, Stopped):
                     answers.append(event.answer)
-            verdicts += self.judge.verdicts(number, turn, answers[-1])
+            verdicts += self.grader.verdicts(number, turn, answers[-1])
         return Episode(
             task=self.task.name,
             tags=tuple(self.task.tags),
@@ -136,15 +141,15 @@ class _Rollout:
     def advance(self) -> Step:
         is_inline = self.runtime.backend == "inline"
         with _ONE_AT_A_TIME if is_inline else nullcontext(), no_running_loop():
-            while not (self.mailbox.waiting or self.playing.done()):
-                self.mailbox.has_news.clear()
-                self.loop.run_until_complete(self.mailbox.has_news.wait())
+            while not (self.model.waiting or self.playing.done()):
+                self.model.changed.clear()
+                run_watched(self.loop, self.loop.create_task(self.model.changed.wait()))
         if self.playing.done():
             return Step(None, self.playing.result())
-        return Step(self.mailbox.waiting[0][0])
+        return Step(self.model.waiting[0][0])
 
     def answer(self, reply: Reply | ModelError) -> Step:
-        request, waiting = self.mailbox.waiting.popleft()
+        request, waiting = self.model.waiting.popleft()
         self.replies.append(reply)
         if isinstance(reply, ModelError):
             waiting.set_exception(reply)
@@ -154,11 +159,11 @@ class _Rollout:
         return self.advance()
 
     def fingerprint(self) -> str:
-        """Of every prompt so far, and of the entities."""
-        asked = [request for request, _ in (*self.calls, *self.mailbox.waiting)]
+        """A digest of every prompt so far, and of the entities."""
+        asked = [request for request, _ in (*self.calls, *self.model.waiting)]
         digest = hashlib.blake2b(repr(asked).encode(), digest_size=16)
-        engine = self.runtime._link.engine
-        if not engine.waiting and isinstance(saved := engine.ask(p.Save()).value, p.Snapshot):
+        client = client_of(self.runtime)
+        if not client.waiting_cells and isinstance(saved := client.ask(p.Save()).value, p.Snapshot):
             digest.update(saved.entities)
         return digest.hexdigest()
 
@@ -189,7 +194,7 @@ def _as_reply(reply: object) -> Reply | ModelError:
 
 
 class Environment:
-    """Plays one episode of a task at a time. For several at once, give each thread its own."""
+    """A task as `reset` and `step`, one episode at a time. Give each thread its own."""
 
     def __init__(
         self,
@@ -207,11 +212,11 @@ class Environment:
         steps = task.max_steps if max_steps is None else max_steps
         check_count("max_steps", steps)
         check_options(backend, address, 0, task.limits or Limits())
-        manner = Manner(interface=interface, context=context, notes=shown_notes(notes))
+        config = AgentConfig(interface=interface, context=context, notes=shown_notes(notes))
         self.task = task
         self._backend, self._address = backend, address
         self._options: dict[str, Any] = {"interface": interface, "context": context}
-        self._options |= {"notes": manner.notes, "max_steps": steps}
+        self._options |= {"notes": config.notes, "max_steps": steps}
         self._open = ExitStack()
         self._rollout: _Rollout | None = None
 
@@ -248,7 +253,7 @@ class Environment:
     def step(self, reply: str | Reply | Mapping[str, Any] | ModelError) -> Step:
         """Give the agent's reply to the latest request, or the error that came in its place."""
         rollout = self._current()
-        if not rollout.mailbox.waiting:
+        if not rollout.model.waiting:
             raise UsageError("this episode is over. Call reset().")
         return rollout.answer(_as_reply(reply))
 

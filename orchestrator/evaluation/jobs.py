@@ -8,18 +8,21 @@ from functools import partial
 from typing import Any
 
 from townsim.agents.interfaces import Interface
-from townsim.agents.ledger import Ledger
-from townsim.agents.model import Model, Reply
+from townsim.agents.models.base import Model, Reply
+from townsim.agents.models.recording import CallRecorder
 from townsim.errors import ModelError, ModelUnavailable, TownsimError
 from townsim.orchestrator.evaluation.environment import AGENT, Environment
-from townsim.orchestrator.evaluation.episodes import Episode
-from townsim.orchestrator.evaluation.tasks import Task, solver_of
+from townsim.orchestrator.evaluation.episode import Episode
+from townsim.orchestrator.evaluation.task import Task, solver_of
+from townsim.runtime.event_loop import to_its_end
 
 REFERENCE = "reference"
 
 
 @dataclass(frozen=True)
 class Job:
+    """One episode that is to be played."""
+
     task: Task
     label: str
     model: Model | None
@@ -29,12 +32,14 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Plan:
+class EvaluationPlan:
+    """The jobs of an evaluation, with the options and the recorder that they share."""
+
     jobs: list[Job]
     notes: Mapping[str, str]
     options: Mapping[str, Any]
     parallel: int
-    ledger: Ledger
+    recorder: CallRecorder
 
     async def play(
         self, on_episode: Callable[[Episode], object] | None = None
@@ -71,20 +76,20 @@ class Plan:
         env = Environment(job.task, interface=job.interface, notes=self.notes, **self.options)
         # One thread throughout, as an SQLite connection that the setup has bridged needs.
         thread = ThreadPoolExecutor(1)
-        call = partial(asyncio.get_running_loop().run_in_executor, thread)
+        call = partial(to_its_end, thread)
         try:
             step = await call(env.reset)
             while step.request is not None:
                 reply: Reply | ModelError
                 try:
-                    reply = await self.ledger.ask((0, AGENT, 0), model, step.request)
+                    reply = await self.recorder.ask((0, AGENT, 0), model, step.request)
                 except ModelUnavailable:
                     raise  # no fault of the agent's, so it must not count as a failure
                 except ModelError as error:
                     reply = error
                 step = await call(env.step, reply)
         finally:
-            closing = call(env.close)
+            closing = asyncio.get_running_loop().run_in_executor(thread, env.close)
             thread.shutdown(wait=False)
             await closing
         assert step.episode is not None

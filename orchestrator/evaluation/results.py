@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
-from townsim.agents.model import Usage
+from townsim.agents.models.base import Usage, money_spent
 from townsim.errors import UsageError
-from townsim.orchestrator.evaluation.episodes import Episode
-from townsim.orchestrator.evaluation.jobs import REFERENCE, Plan
-from townsim.runs.database import PathLike
+from townsim.orchestrator.evaluation.episode import Episode
+from townsim.orchestrator.evaluation.jobs import REFERENCE, EvaluationPlan
+from townsim.util import PathLike, aligned, money
 
 K = TypeVar("K")
 Row = dict[str, Any]
@@ -53,22 +53,12 @@ def _row(episodes: Sequence[Episode]) -> Row:
         "completion_tokens": usage.completion_tokens / len(episodes),
         "tokens_per_solved": usage.tokens / solved if solved else None,
         "tokens_estimated": usage.estimated,
+        "cost": money_spent(usage),
         "api_errors": sum(episode.api_errors for episode in episodes),
         "other_errors": sum(episode.other_errors for episode in episodes),
+        "stepped_down": sum(episode.stepped_down for episode in episodes),
         "model_errors": sum(bool(episode.model_error) for episode in episodes),
     }
-
-
-def aligned(rows: Sequence[Sequence[str]], names: int) -> str:
-    """A table whose first `names` columns are text, and whose others are numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if at < names else cell.rjust(width)
-            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )
 
 
 def jsonl(episode: Episode) -> str:
@@ -82,7 +72,7 @@ class Evaluation:
     `usage` includes theirs.
     """
 
-    _plan: Plan | None = None
+    _plan: EvaluationPlan | None = None
 
     def __init__(
         self, episodes: Iterable[Episode], *, stopped: str = "", usage: Usage | None = None
@@ -95,7 +85,8 @@ class Evaluation:
         """A record for each model and interface, over all tasks or those with a tag.
 
         Steps and tokens are means of an episode. `tokens_per_solved` divides all tokens, those of
-        failures too, by the episodes that passed, and is None if none did.
+        failures too, by the episodes that passed, and is None if none did. `cost` is that of all
+        the episodes, and None if the price is unknown.
         """
         chosen = [episode for episode in self.episodes if tag is None or tag in episode.tags]
         if tag is not None and not chosen:
@@ -130,6 +121,9 @@ class Evaluation:
                     *(f"{row['api_errors']:,}", f"{row['other_errors']:,}"),
                 ]
             )
+        if not all(row["scripted"] and row["cost"] is None for row in rows):
+            costs = ["cost", *(money(row["cost"]) for row in rows)]
+            table = [[*cells, cost] for cells, cost in zip(table, costs, strict=True)]
         if k == 1:
             table = [[*cells[:4], *cells[5:]] for cells in table]
         scripted = list(dict.fromkeys(row["model"] for row in rows if row["scripted"]))
@@ -140,6 +134,12 @@ class Evaluation:
             lines.append("Tokens that no server counted are estimated, at 4 bytes each.")
         if refused := [episode.model_error for episode in self.episodes if episode.model_error]:
             lines.append(f"The model gave no reply in {len(refused):,} of them: {refused[0]}")
+        lines += [
+            f"{row['model']} stepped down from code to choice in {row['stepped_down']:,} of "
+            f"{row['episodes']:,} episodes, so its row mixes two interfaces."
+            for row in rows
+            if row["stepped_down"]
+        ]
         # A misspelt parameter would otherwise pass for a model that cannot do the task.
         raised = [
             f'"{verdict.name}" of {episode.task}: {verdict.problem}'

@@ -24,7 +24,7 @@ from townsim import (
     Usage,
     UsageError,
 )
-from townsim.agents.model import ToolCall
+from townsim.agents.models.base import ToolCall
 
 
 @pytest.fixture(scope="module")

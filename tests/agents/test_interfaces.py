@@ -146,6 +146,70 @@ def test_auto_keeps_a_model_on_code_after_a_few_slips(rt):
     assert {request.purpose for request in model.requests} == {"code"}
 
 
+@pytest.mark.parametrize("typos", [("me.Coins", "np.mean([1])"), ("print(1", "me.give()", "x")])
+def test_typos_do_not_step_a_model_down_even_as_its_first_replies(rt, typos):
+    model = ScriptedModel([*map(code, typos), code("finish(1)")])
+    answer = Agent("ada", model=model, runtime=rt).run("Go")
+    assert (answer.value, answer.stepped_down) == (1, False)
+    assert {request.purpose for request in model.requests} == {"code"}
+
+
+def test_a_step_down_is_logged_and_in_the_answer_and_ends_with_the_task(rt, caplog):
+    finish = json.dumps({"action": {"name": "finish", "arguments": {"value": "ok"}}})
+    model = ScriptedModel([code("oops"), code("oops"), finish, code("oops"), code("finish(2)")])
+    agent = Agent("ada", model=model, runtime=rt)
+    assert [agent.run("Go").stepped_down for _ in range(2)] == [True, False]
+    assert [r.purpose for r in model.requests] == ["code", "code", "choice", "code", "code"]
+    [logged] = caplog.messages
+    assert logged.startswith("ada stepped down from code to choice")
+
+
+def ticks_on_code(sim):
+    return [call["tick"] for call in Run.open(sim.path).calls() if call["purpose"] == "code"]
+
+
+def test_a_character_that_stepped_down_tries_code_again_ever_more_rarely(caplog):
+    with Simulation(Fair, agents=1, model=ScriptedModel(weak), backend="inline") as sim:
+        sim.run(6)
+    with Simulation.resume(sim.path, model=ScriptedModel(weak), backend="inline") as sim:
+        assert sim.summary.stepped_down == ("t0",)
+        assert sim.run(8).cells == 14
+    assert ticks_on_code(sim) == [1, 1, 5, 13]
+    assert Run.open(sim.path).stepped_down() == {"t0": 14}
+    assert caplog.messages == ["t0 kept failing at code, and stepped down to choice in tick 1."]
+
+
+@pytest.mark.parametrize(("name", "back_at"), [("scripted", 5), ("better", 2)])
+def test_a_step_down_ends_with_its_cause(name, back_at):
+    with Simulation(Fair, agents=1, model=ScriptedModel(weak), backend="inline") as sim:
+        sim.run(1)
+    model = ScriptedModel(lambda r: weak(r) if r.schema else code("me.give(me, 1)"))
+    model.name = name
+    with Simulation.resume(sim.path, model=model, backend="inline") as sim:
+        assert sim.run(6).stepped_down == ("t0",)
+    assert ticks_on_code(sim) == [1, 1, *range(back_at, 8)]
+
+
+@pytest.mark.parametrize("interface", ["auto", "stateless", "tools", "choice"])
+def test_a_character_can_pass_in_plain_words(interface):
+    model = ScriptedModel(lambda request: "I do nothing this turn.")
+    with Simulation(Fair, agents=1, model=model, interface=interface, backend="inline") as sim:
+        summary = sim.run(3)
+    assert (summary.usage.calls, summary.problems, summary.stepped_down) == (3, 0, ())
+    assert Run.open(sim.path).stepped_down() == {}
+
+
+def test_unfenced_code_after_prose_runs_unless_the_reply_could_be_an_answer(rt):
+    reply = "I could pay bo.\nme.give(village.farmers[1], 2)"
+    model = ScriptedModel([reply, "I have not.", reply, "Paid.\nfinish(2)"])
+    agent = Agent("ada", model=model, runtime=rt)
+    assert agent.run("What could you do?").text == "I have not."
+    assert "```text" in model.requests[1].messages[-1].content
+    assert coins(rt) == [10, 10]
+    assert agent.run("Pay", returns=int).value == 2
+    assert coins(rt) == [8, 12]
+
+
 def test_auto_stays_on_code_where_there_is_nothing_to_choose():
     with Runtime("inline") as rt:
         model = ScriptedModel([code("oops")] * 4)

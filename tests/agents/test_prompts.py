@@ -10,7 +10,17 @@ import jsonschema
 import pytest
 from sample_worlds import Farmer, Village, Well, choice, code, everything_in
 
-from townsim import Agent, CellRan, Character, Runtime, ScriptedModel, UsageError, action
+from townsim import (
+    Agent,
+    CellRan,
+    Character,
+    Reply,
+    Runtime,
+    ScriptedModel,
+    ToolCall,
+    UsageError,
+    action,
+)
 
 
 class Crop(enum.Enum):
@@ -55,6 +65,10 @@ class Reeve(Character):
     def ring_bell(self) -> None:
         """Warn everyone."""
         self.noted = "rang"
+
+    @action(when=lambda self: self.world.weather == "storm")
+    def shout(self, times: int, words: str = "a) #") -> None:
+        """Call (loudly)."""
 
 
 @pytest.fixture
@@ -135,6 +149,10 @@ def test_the_system_message_stays_the_same_when_the_world_changes(runtime):
     assert after.messages[0] == before.messages[0]
     assert "ring_bell" not in everything_in(before)
     assert "me.ring_bell()  # Warn everyone." in after.messages[-1].content
+    # Small models copy the line, so it must be a call and not a definition.
+    assert after.messages[-1].content.endswith(
+        "me.shout(times, words='a) #')  # times: int, words: str. Call (loudly)."
+    )
 
 
 def test_an_object_injected_between_tasks_is_in_the_next_prompt(runtime):
@@ -153,6 +171,22 @@ def test_the_classes_that_the_prompt_shows_can_be_named_in_code(runtime):
     assert result.output == "('2 RYE', False)\n"
     assert reeve.execute("Farmer(name='cy')").error.kind == "Refused"
     assert runtime.session("ada").execute("Plot").error.kind == "NameError"
+
+
+def test_tools_stay_the_same_and_the_messages_say_what_is_allowed_now(runtime):
+    def ring():
+        model = ScriptedModel([Reply("", tool_calls=(ToolCall("ring_bell", "{}"),)), "Done."])
+        Agent("reeve", model=model, runtime=runtime, interface="tools").run("Ring")
+        return model.requests
+
+    calm, refused = ring()
+    assert '- buy(item: "egg")\n- ring_bell is not possible' in calm.messages[-1].content
+    assert refused.messages[-1].content == "ring_bell is not possible just now. Nothing was done."
+    runtime.execute("village.weather = 'storm'; village.prices['hen'] = 9")
+    storm, _ = ring()
+    assert storm.tools == calm.tools
+    assert storm.messages[-1].content.endswith('- buy(item: "egg" | "hen")')
+    assert runtime.session("reeve").retrieve("me").noted == "rang"
 
 
 def choose(runtime, name, *replies, **options):

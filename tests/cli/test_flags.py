@@ -4,6 +4,8 @@ from urllib.parse import urlsplit
 
 from fake_server import FakeServer
 
+from townsim import Run
+
 
 def test_cells_reach_only_what_the_flags_grant(cli):
     cli.village()
@@ -67,6 +69,22 @@ def test_a_step_down_to_choice_is_told_once(cli):
     with FakeServer(lambda body: "```python\nnonsense\n```") as server:
         run = ["run", "village.py", "--agents", 2, "--ticks", 3, "--pace", 0]
         run += ["--model", "farmer1=m", "--base-url", server.url]
-        lines, view = cli(*run).stdout, cli.terminal(*run, size=(160, 50)).finish().frames[-1]
-    for text in (lines, view):
+        lines, view = cli(*run), cli.terminal(*run, size=(160, 50)).finish().frames[-1]
+    assert "1 agent took some turns from a menu" in lines.stdout
+    for text in (lines.stderr, view):
         assert text.count("farmer1 kept failing at code, and stepped down to choice") == 1
+
+
+def test_the_analysis_flag_is_kept_by_the_run(cli):
+    cli.village("""
+        Farmer.routine = lambda self: "import os; print(os.path.basename(os.getcwd()))"
+        """)
+    ran = cli(
+        "run", "village.py", "--ticks", 1, "--out", "run.db", "--analysis", "--workspace", "w"
+    )
+    assert "confinement, which is missing" in " ".join(ran.stderr.split())
+    cli("resume", "run.db", "--ticks", 2, "--workspace", "w", "--backend", "process")
+    assert {(cell["tick"] > 1, cell["output"]) for cell in Run(cli.folder / "run.db").cells()} == {
+        (False, "w\n"),
+        (True, "w\n"),
+    }

@@ -7,6 +7,8 @@ import socket
 import pytest
 from fake_server import FakeServer, completion, error
 
+from townsim import Run
+
 GIVE = "```python\nme.give(world.farmers[0], 1)\n```"
 BASE_URL = os.environ.get("TOWNSIM_TEST_BASE_URL")
 
@@ -24,6 +26,30 @@ def test_a_model_plays_everyone_with_the_settings_given(cli):
     assert result["model_calls"] == len(server.requests) == 6
     assert (result["metrics"], result["rule_based"]) == ({"richest": 14}, 0)
     assert result["tokens"] > 0
+
+
+REFEREED = """
+    import townsim
+
+    class Refereed(Village):
+        def turn(self, round):
+            return self.farmers[:1]
+
+        def step(self):
+            if townsim.llm_query("Is the last farmer ruined?", bool):
+                townsim.retire(self.farmers[-1])
+"""
+
+
+def test_the_world_has_a_model_of_its_own_which_a_resume_keeps(cli):
+    world = f"{cli.village(REFEREED)}:Refereed"
+    with FakeServer(lambda body: "true" if body["model"] == "ref" else GIVE) as server:
+        flags = ["--model", "m", "--model", "world=ref", "--base-url", server.url, "--out", "r.db"]
+        said = cli("run", world, "--agents", 3, "--ticks", 1, "--max-rounds", 2, *flags).stdout
+        cli("resume", "r.db", "--ticks", 1, "--model", "other", "--backend", "inline")
+    assert [body["model"] for body in server.requests] == ["m", "m", "ref", "other", "other", "ref"]
+    for words in ("ref is the game master", "a tick may have 2", "after 2 rounds", " retired."):
+        assert words in said
 
 
 def test_models_differ_by_kind_and_character_and_the_mix_is_told(cli):
@@ -96,21 +122,23 @@ def test_show_prompt_prints_what_would_be_sent_and_needs_no_server(cli):
 
 
 @pytest.mark.skipif(not BASE_URL, reason="set TOWNSIM_TEST_BASE_URL and TOWNSIM_TEST_MODEL")
-@pytest.mark.parametrize("interface", ["code", "choice"])
-def test_a_real_model_lives_in_the_town(cli, interface):
-    town = ["town", "--agents", 3, "--ticks", 3]
+@pytest.mark.parametrize(("interface", "ticks"), [("code", 1), ("choice", 3)])
+def test_a_real_model_lives_in_the_town(cli, interface, ticks):
+    town = ["town", "--agents", 2, "--ticks", ticks]
     flags = ["--model", os.environ["TOWNSIM_TEST_MODEL"], "--interface", interface]
     if interface == "code":  # a small model on one core writes a few tokens a second
         flags += ["--max-steps", 1, "--reply-tokens", 16]
     result = cli.json(*town, *flags, "--base-url", BASE_URL, "--backend", "ray", timeout=1500)
     print(result)
-    assert (result["status"], result["ticks"], result["rule_based"]) == ("finished", 3, 0)
-    assert result["model_calls"] >= 9
+    assert (result["status"], result["ticks"], result["rule_based"]) == ("finished", ticks, 0)
+    assert result["model_calls"] >= 2 * ticks
     assert result["tokens"] > 0
     if interface == "choice":
         with FakeServer(lambda body: "I do nothing.") as server:
             idle = cli.json(*town, *flags, "--base-url", server.url)
-        assert idle["cells"] == 0
+        assert {cell["code"] for cell in Run.open(cli.folder / idle["run_file"]).cells()} == {
+            "pass"
+        }
         assert result["cells"] > result["failed_cells"]
         assert result["state_hash"] != idle["state_hash"]
 

@@ -23,9 +23,9 @@ from townsim import (
     UsageError,
     WrongType,
     handoff,
+    protocol,
 )
-from townsim.kernel import protocol
-from townsim.runtime import ray_backend
+from townsim.runtime.backends import ray_actor
 
 
 @dataclasses.dataclass
@@ -304,8 +304,8 @@ def test_code_needs_trust_to_enter_this_process_and_gains_no_imports_or_rights(l
             handoff(giver, taker, "pid")
         narrow.inject("village", Village(farmers=[Farmer(name="ada")]))
         handoff(giver, taker, "rob")
-        narrow._link.engine.checkpoint()
-        os.kill(narrow._link.engine.backend._kernel.process.pid, signal.SIGKILL)
+        narrow._client.engine.checkpoint()
+        os.kill(narrow._client.engine.backend._kernel.process.pid, signal.SIGKILL)
         assert narrow.execute("taker = 1").ok or narrow.execute("taker = 1").ok
         assert taker.execute("rob(village.farmers[0])").error.kind == "Refused"
 
@@ -321,7 +321,7 @@ def test_between_ray_runtimes_the_bytes_stay_out_of_the_driver_even_in_a_recover
     with Runtime("ray", packages=["numpy"]) as one, Runtime("ray") as two:
         giver, taker = one.session("giver"), two.session("taker")
         for runtime in (one, two):
-            runtime._link.engine.automatic_checkpoints = False
+            runtime._client.engine.automatic_checkpoints = False
         run(giver, "import numpy; big = numpy.arange(2_000_000)")
         sizes = []
 
@@ -337,8 +337,8 @@ def test_between_ray_runtimes_the_bytes_stay_out_of_the_driver_even_in_a_recover
             monkeypatch.setattr(protocol, name, measured(getattr(protocol, name)))
         handoff(giver, taker, "big", np.ndarray, check=lambda big: len(big) == 2_000_000)
         one.close()
-        backend = two._link.engine.backend
-        assert isinstance(backend, ray_backend.RayBackend)
+        backend = two._client.engine.backend
+        assert isinstance(backend, ray_actor.RayBackend)
         backend._ray.kill(backend._actor)
         assert run(taker, "int(big[-1])") == "1999999"
         assert sizes and max(sizes) < 100_000
@@ -349,6 +349,6 @@ def test_a_lasting_runtime_keeps_what_was_handed_to_it(local):
     with Runtime("process", path="kept.db") as runtime:
         handoff(local[0], runtime.session("a"), "order", Order)
         handoff(runtime.session("a"), runtime.session("b"), "order", Order)
-        runtime._link.engine.checkpoint_at_rest = lambda: None
+        runtime._client.engine.checkpoint_at_rest = lambda: None
     with Runtime("process", path="kept.db") as runtime:
         assert runtime.session("b").retrieve("order") == Order("tea", [1])

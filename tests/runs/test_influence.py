@@ -183,6 +183,12 @@ def test_what_passes_through_step_goes_by_way_of_the_world(tmp_path):
     assert (run.influence().spread(ask).share, graph.spread(ask).share) == (0, 1)
 
 
+def test_a_graph_that_is_empty_without_the_orchestrator_says_so(relay, caplog):
+    assert relay.influence().edges and not caplog.text
+    assert not relay.influence(end=2).edges
+    assert "1 of the agents acted on writes of the orchestrator" in caplog.text
+
+
 def test_talk_can_be_named(relay):
     assert relay.influence(9, talk="mood").channels()["talk"] == pytest.approx(1 / 3)
     assert relay.influence(9, talk=[]).channels()["talk"] == 0

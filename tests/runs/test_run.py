@@ -1,12 +1,18 @@
+import fcntl
+import os
 import sqlite3
+import subprocess
 import sys
+import time
 from contextlib import closing
 
+import barter
 import pandas as pd
 import pytest
 from barter import Fair, scripted
 
-from townsim import Run, Simulation, UsageError
+from townsim import Run, ScriptedModel, Simulation, UsageError
+from townsim.runs.report.run_data import run_data
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +47,7 @@ def test_the_state_at_a_tick_is_what_the_world_was(recorded, tick):
 
 def test_reading_unpickles_and_imports_nothing(recorded, monkeypatch):
     monkeypatch.setitem(sys.modules, "barter", None)
-    monkeypatch.setattr("townsim.kernel.pickling.Unpickler.__init__", None)
+    monkeypatch.setattr("townsim.kernel.serialization.pickling.Unpickler.__init__", None)
     run = recorded[0]
     for records in (
         run.cells(),
@@ -116,3 +122,52 @@ def test_why_at_an_earlier_tick_gives_the_write_of_that_time(recorded):
 def test_why_names_what_is_wrong_with_a_path(recorded, path, message):
     with pytest.raises(UsageError, match=message):
         recorded[0].why(path)
+
+
+KILLED_BEFORE_A_COMMIT = """
+import os, barter
+from townsim import ScriptedModel, Simulation
+
+def answer(request):
+    if len(model.requests) == 3:  # no turn of the event loop, and so no commit, since the first
+        os.kill(os.getpid(), 9)
+    return "pass"
+
+model = ScriptedModel(answer)
+Simulation(barter.Fair, model=model, backend="inline", out="killed.db").run(1)
+"""
+
+
+def test_a_killed_run_shows_the_replies_that_arrived_after_its_last_commit(tmp_path):
+    support = {"PYTHONPATH": os.path.dirname(barter.__file__)}
+    command = [sys.executable, "-c", KILLED_BEFORE_A_COMMIT]
+    assert subprocess.run(command, cwd=tmp_path, env=os.environ | support).returncode == -9
+    run = Run.open(tmp_path / "killed.db")
+    paid = run.calls()
+    assert [(c["id"], c["tick"], c["text"], c["reused"]) for c in paid] == [
+        (None, 1, "pass", False)
+    ] * 2
+    assert (run.calls(1), run.calls(2)) == (paid, [])
+    [totals] = run_data(run.path, None, None)[0]["usage"]["models"]
+    assert (totals["name"], totals["calls"]) == (paid[0]["model"], 2)
+    with pytest.raises(UsageError, match="Resume the run"):
+        run.prompt(paid[0]["id"])
+
+    lock = tmp_path / "killed.db-lock"
+    lines = lock.read_bytes()
+    model = ScriptedModel(lambda request: "pass")
+    with Simulation.resume(run, model=model, backend="inline") as sim:
+        sim.run(1)
+    resumed = run.calls()
+    assert len(resumed) == len(paid) + len(model.requests)
+    assert [c | {"id": None, "reused": False} for c in resumed[:2]] == paid
+    lock.write_bytes(lines)  # as a kill leaves it between a commit and the clearing of the lock
+    assert run.calls() == resumed
+
+
+def test_a_reader_of_the_lock_file_only_delays_a_writer(tmp_path, monkeypatch):
+    with (tmp_path / "a.db-lock").open("wb") as reader:
+        fcntl.flock(reader, fcntl.LOCK_SH)
+        monkeypatch.setattr(time, "sleep", lambda seconds: reader.close())
+        Simulation(Fair, backend="inline", out=tmp_path / "a.db").close()
+        assert reader.closed

@@ -1,5 +1,5 @@
 import pytest
-from state.village import Farmer, Stall, Village
+from state_worlds import Farmer, Stall, Village
 
 from townsim import Guard, Runtime
 

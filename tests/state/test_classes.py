@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import pytest
-from state.village import Farmer, Notice, Village
+from state_worlds import Farmer, Notice, Village
 
 import townsim
 from townsim import (

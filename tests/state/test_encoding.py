@@ -18,13 +18,14 @@ import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from state.village import Basket, Crop, Offer, Spot, Village
+from state_worlds import Basket, Crop, Offer, Spot, Village
 
 from townsim import Runtime, UsageError
-from townsim.runs import database
+from townsim.runtime.client import client_of
 from townsim.state.decoding import PlainDecoder
 from townsim.state.encoding import to_json
-from townsim.state.storage import record_of
+from townsim.state.records import record_of
+from townsim.storage import database
 
 
 class Level(enum.IntEnum):
@@ -51,6 +52,8 @@ def trip(value):
     """A field's JSON, its JSON after being restored from that, and the restored value."""
     world = Village(thing=value)
     with Runtime("inline") as rt:
+        # So that every object is boxed, as one is on its way to another process.
+        client_of(rt).engine.backend._kernel.store.format = 1
         rt.inject("village", world)
         store = record_of(world).store
         first = to_json(store.fields_of(record_of(world))["thing"])
@@ -88,8 +91,8 @@ FORMAT = [
     ),
     ({"b": 1, "a": {1: 2, "$x": 3}}, '{"b":1,"a":{"$dict":[[1,2],["$x",3]]}}'),
     ([(1,), {2, 1}, frozenset("ba")], '[{"$tuple":[1]},{"$set":[1,2]},{"$frozenset":["a","b"]}]'),
-    ([Crop.RYE, int], '[{"$enum":["state.village:Crop","RYE"]},{"$named":"builtins:int"}]'),
-    (Spot(1, 2), '{"$record":["state.village:Spot",{"x":1,"y":2}]}'),
+    ([Crop.RYE, int], '[{"$enum":["state_worlds:Crop","RYE"]},{"$named":"builtins:int"}]'),
+    (Spot(1, 2), '{"$record":["state_worlds:Spot",{"x":1,"y":2}]}'),
     (np.float32(0.5), '{"$numpy":["<f4",0.5]}'),
     (np.array([[1], [2]], "i1"), '{"$box":{"$array":["|i1",[2,1],"AQI="]}}'),
     (
@@ -101,7 +104,7 @@ FORMAT = [
 
 @pytest.mark.parametrize(("value", "text"), FORMAT, ids=range(len(FORMAT)))
 def test_the_format_of_this_version(value, text):
-    assert database.FORMAT == 1  # a change to the above needs a new one
+    assert database.FORMAT == 2  # a change to the above needs a new one
     first, second, restored = trip(value)
     assert first == second == text
     assert repr(restored) == repr(value) or restored == value

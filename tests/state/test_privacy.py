@@ -1,7 +1,7 @@
 """A private field appears in nothing that is shown to anyone else."""
 
 import pytest
-from state.village import Farmer, Village
+from state_worlds import Farmer, Village
 
 from townsim import ScriptedModel, Simulation, action, caller, private
 
@@ -62,10 +62,12 @@ def test_change_and_read_lists_show_only_ones_own(stage):
         ("Crop.OATS", "OATS"),
         ("Basket([987])", "987"),
         ("numpy.array([987])", "987"),
+        ("numpy.arange(90_988)", "90987"),
+        ("pandas.DataFrame({'bid': [987]})", "987"),
     ],
 )
 def test_an_actions_error_masks_the_private_values_that_it_read(stage, value, secret):
-    stage.do(f"import numpy; from state.village import *; bob.plan = {value}")
+    stage.do(f"import numpy, pandas; from state_worlds import *; bob.plan = {value}")
     error = stage.fail("me.spy(bob, 'plan')", stage.ada)
     assert error.startswith("ValueError: it is")
     assert secret not in error

@@ -2,13 +2,15 @@
 
 import json
 
-from hypothesis import HealthCheck, given, settings
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from state.playground import Model, Player, Playground, picture, run
+from playground import COPYING, Model, Player, Playground, picture, run
 
 from townsim import Runtime
+from townsim.runtime.client import client_of
 from townsim.state.encoding import to_json
-from townsim.state.storage import record_of
+from townsim.state.records import record_of
 from townsim.state.transaction import SMALL
 
 KEYS = ["0", "1", "1.0", "True", "2", "7", "'a'", "'b'", "'k3'", "'$set'", "(1, 2)", "None"]
@@ -92,20 +94,33 @@ def write_cells(random, count):
             yield write_steps(random), random.random() < 0.5
 
 
-def play(backend, random, count):
-    """Compare the world with the model after each cell, and yield the cell's result."""
+def play(backend, random, count, rules=2, moves=False):
+    """Compare the world with the model after each cell, and yield the cell's result.
+
+    In the model every assignment copies, as it does in format 1. Later rules move a value that has
+    left its place, so the cells then spell the copy out. With `moves` they do not, and the world
+    is compared only with itself before a cell that fails.
+    """
     a, b = (eval(random.choice(STARTS)) for _ in "ab")
     model, world = Model(a, b), Playground(a=a, b=b)
     with Runtime(backend) as rt:
+        if rules == 1:
+            client_of(rt).engine.backend._kernel.store.format = 1
         for name, value in {"world": world, "held": [], "run": run, "picture": picture}.items():
             rt.inject(name, value)
         agent = rt.session("agent", me=Player(name="agent"))
         yield world, None
         for steps, by_agent in write_cells(random, count):
+            sent = steps if rules == 1 or moves else COPYING + steps
+            agent.execute("before = picture(world, held)")
             if by_agent:
-                result = agent.execute(f"world.perform({steps!r}, lambda: held)")
+                result = agent.execute(f"world.perform({sent!r}, lambda: held)")
             else:
-                result = rt.execute(f"run({steps!r}, world, lambda: held)")
+                result = rt.execute(f"run({sent!r}, world, lambda: held)")
+            if moves:
+                assert result.ok or agent.execute("assert before == picture(world, held)").ok, steps
+                yield world, result
+                continue
             assert result.ok == model.attempt(steps, laws=True), f"{steps}\n{result.error}"
             seen = agent.execute("seen = picture(world, held)")
             assert seen.ok, seen.error
@@ -124,14 +139,15 @@ quick = settings(
 )
 
 
-@settings(quick, max_examples=60)
+@pytest.mark.parametrize("options", [{"rules": 1}, {}, {"moves": True}], ids=str)
+@settings(quick, max_examples=25, phases=[Phase.generate])
 @given(seeds)
-def test_the_world_matches_the_model_and_its_recorded_changes(random):
-    for world, result in play("inline", random, 12):
+def test_the_world_matches_the_model_and_its_recorded_changes(options, random):
+    for world, result in play("inline", random, 12, **options):
         if result is None:
             state = encoded_state(world)
             continue
-        for change in result._effects.changes:
+        for change in (change for change in result._effects.changes if change.entity > 0):
             fields = state.setdefault(str(change.entity), {})
             fields[change.field] = change.applied_to(fields.get(change.field))
         assert json.dumps(state) == json.dumps(encoded_state(world)), result.code

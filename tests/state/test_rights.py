@@ -85,7 +85,6 @@ def test_a_session_is_refused(stage, code):
         "list.append(me.hens, 1)",
         "dict.__setitem__(me.tools, 'axe', [])",
         "set.add(me.friends, 'bob')",
-        "import _heapq; _heapq.heappush(me.hens, 0)",
         "vars(me)['coins'] = 99",
         "vars(village.stall.visit)['when'] = None",
         "vars(type(bob).plan)['private'] = False",
@@ -95,6 +94,10 @@ def test_a_session_is_refused(stage, code):
 )
 def test_ways_around_the_checks_do_not_exist(stage, code):
     assert stage.fail(code, stage.ada).kind in ("TypeError", "AttributeError")
+
+
+def test_a_heap_function_has_the_rights_of_its_caller(stage):
+    assert stage.fail("import _heapq; _heapq.heappush(me.hens, 0)", stage.ada).kind == "Refused"
 
 
 def test_a_refusal_names_the_field_and_the_way_to_change_it(stage):
@@ -167,7 +170,7 @@ def test_a_failed_action_is_undone_even_if_its_error_is_caught(stage):
         ("me.give(bob, '1')", "coins must be int, not str '1'"),
         ("me.give(bob, 1.5)", "coins must be int"),
         ("me.give(bob, True)", "coins must be int"),
-        ("me.give('bob', 1)", "to must be Farmer, not str 'bob'"),
+        ("me.give('rob', 1)", "to must be Farmer, not str 'rob'"),
         ("me.give(village, 1)", "to must be Farmer"),
         ("me.give(bob)", "give(to: Farmer, coins: int): missing a required argument"),
         ("me.give(bob, type('Sly', (int,), {})(1))", "not your own Sly"),
@@ -188,7 +191,7 @@ def test_a_failed_action_is_undone_even_if_its_error_is_caught(stage):
     ],
 )
 def test_arguments_are_checked_against_their_annotations(stage, call, message):
-    names = "import collections; from state.village import Offer, Spot"
+    names = "import collections; from state_worlds import Offer, Spot"
     stage.do(f"{names}; order = village.stall.order", stage.ada)
     error = stage.fail(call, stage.ada)
     assert error.kind == "TypeError"

@@ -1,7 +1,7 @@
 """Laws, authors and readers, and what is left after a cell is undone."""
 
 import pytest
-from state.village import Farmer, Village
+from state_worlds import Farmer, Village
 
 from townsim import Entity, LawBroken, Simulation, WorldError, law
 
@@ -129,7 +129,7 @@ def test_an_entity_removed_in_a_failed_cell_is_back_in_its_place(stage):
 
 
 def test_a_constructor_that_fails_leaves_nothing_behind(stage):
-    code = "from state.village import Notice\ntry: Notice()\nexcept TypeError: ada.coins = 1"
+    code = "from state_worlds import Notice\ntry: Notice()\nexcept TypeError: ada.coins = 1"
     assert [str(change) for change in stage.rt.execute(code).changes] == ["ada.coins: 10 → 1"]
 
 

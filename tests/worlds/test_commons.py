@@ -38,6 +38,7 @@ def test_the_rest_doubles_unless_under_five_tons_are_left(tons, stock):
     summary, _ = play(1, fishers(lambda name: tons if name == "fisher1" else 0))
     assert (summary.metrics["stock"], summary.done) == (stock, stock == 0)
     assert summary.metrics["equality"] == pytest.approx(1 / 5)
+    assert summary.metrics["survived"] == (stock > 0)
 
 
 def test_a_short_stock_is_shared_out_and_no_one_gets_more_than_they_asked():

@@ -14,10 +14,10 @@ PERSONAS = [
 
 @pytest.fixture
 def load(tmp_path):
-    def load(content, name="people.csv"):
+    def load(content, name="people.csv", **options):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_personas(path)
+        return load_personas(path, **options)
 
     return load
 
@@ -34,6 +34,7 @@ def test_the_encoding_makes_no_difference(load, encoding):
     [
         ("cp1252", "name,job\nNiccolò,barbiere\nSøren,smed"),
         ("cp1250", "imię,zawód\nŁukasz Żółć,piekarz\nMałgorzata,nauczycielka"),
+        ("cp1257", "name,job\nJānis Bērziņš,maiznieks\nLīga Kalniņa,skolotāja"),
         ("cp1251", "Имя,Профессия\nИван,пекарь\nМария,учитель"),
         ("cp1256", "name,job\nمحمد,خباز\nفاطمة,معلمة"),
         ("cp932", "名前,職業\n田中太郎,パン屋\n佐藤花子,先生"),
@@ -62,6 +63,35 @@ def test_other_languages_are_read_in_their_windows_code_pages(load, encoding, te
 )
 def test_the_layout_makes_no_difference(load, text):
     assert load(text) == PERSONAS
+
+
+def test_a_guessed_code_page_is_named_and_can_be_overruled(load, caplog):
+    polish = "imię,zawód\nŁukasz Żółć,piekarz\nMałgorzata,nauczycielka"
+    assert (
+        load(polish)
+        == load(polish.encode("cp1250"), encoding="cp1250")
+        == [
+            {"name": "Łukasz Żółć", "job": "piekarz"},
+            {"name": "Małgorzata", "job": "nauczycielka"},
+        ]
+    )
+    assert not caplog.text
+    load(CLEAN.encode("cp1252"))
+    assert "people.csv is not UTF-8, and was read as windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("ascii", "line 2: this is not ascii"), ("ansi-x", "not an encoding"), (8, "not an encoding")],
+)
+def test_a_wrong_encoding_is_refused(load, encoding, message):
+    with pytest.raises(UsageError, match=message):
+        load(CLEAN, encoding=encoding)
+
+
+def test_the_whole_file_decides_its_encoding(load):
+    rows = "".join(f"Resident {n},{'x' * 1000}\n" for n in range(300))
+    assert load(f"name,about\n{rows}Zoë,last\n")[-1]["name"] == "Zoë"
 
 
 def test_only_a_name_is_needed(load):

@@ -29,8 +29,14 @@ class Stage:
     """A town whose residents run the code that the test gives them, and otherwise nothing."""
 
     def __init__(self, stack, agents, **options):
-        self.script = {}
-        model = ScriptedModel(lambda ask: f"```python\n{self.script.get(ask.agent, 'pass')}\n```")
+        self.script, self.answer = {}, "pass"
+
+        def reply(ask):
+            spoken_to = "says to you" in ask.messages[-1].content
+            code = self.answer if spoken_to else self.script.get(ask.agent) or "pass"
+            return f"```python\n{code}\n```"
+
+        model = ScriptedModel(reply)
         self.sim = stack.enter_context(
             Simulation(Town, agents=agents, model=model, max_steps=1, backend="inline", **options)
         )
@@ -97,7 +103,7 @@ def test_the_scene_puts_everyone_on_the_map(two_days):
 def test_a_warning_alone_sends_people_to_shelter(agents, seed):
     calm = play(12, agents=agents, seed=seed)
     stormy = play(12, {3: WARN}, agents=agents, seed=seed)
-    assert stormy[-1].scene.headline.endswith("storm")
+    assert stormy[-1].scene.headline.split(" · ")[1] == "storm"
     assert stormy[-1].metrics["sheltered"] > calm[-1].metrics["sheltered"] + 0.5
     assert "storm" not in story(calm).lower()
 
@@ -309,3 +315,128 @@ def test_random_choices_among_the_offers_are_valid():
     reports = play(48, {20: WARN}, agents=8, model=model, interface="choice", max_steps=1)
     assert len(model.requests) > 200  # some ticks are rested through
     assert sum(cell.ok for report in reports for cell in report.cells) > 0.97 * len(model.requests)
+
+
+def test_two_rule_based_days_tell_how_news_and_ties_spread(two_days):
+    text, first, last = story(two_days), two_days[0].metrics, two_days[-1].metrics
+    for words in ("spreads: Ada tells", ", who told", "New friends", "looks back"):
+        assert words in text
+    assert last["guests"] <= last["came"] < 25 * last["informed"]
+    assert last["hops"] > 1
+    assert last["density"] > 1.5 * first["density"]
+    assert last["friendships"] > first["friendships"]
+    assert max(report.rounds for report in two_days) > 3
+
+
+def test_the_town_gives_the_worlds_author_no_warning(caplog, recwarn):
+    play(18, {3: WARN}, agents=6)
+    assert (caplog.messages, recwarn.list) == ([], [])
+
+
+def test_households_share_a_home_and_every_tie_is_known_at_both_ends(stage):
+    town = stage(40)
+    town.set("""
+named = {r.name: r for r in town.residents}
+other = {"parent": "child", "child": "parent"}
+assert {"partner", "parent", "sibling"} <= {x for r in town.residents for x in r.household.values()}
+assert min(x for r in town.residents for x in r.ties.values()) < 0
+for r in town.residents:
+    assert r.name not in r.ties and all(r.name in named[name].ties for name in r.ties)
+    for name, role in r.household.items():
+        assert (named[name].home, named[name].household[r.name]) == (r.home, other.get(role, role))
+""")
+    assert "with your partner Chen" in town.sim.prompt("Ada").messages[0].content
+
+
+def test_given_personas_live_together_only_if_they_say_so(stage):
+    personas = [{"name": "Li"}, {"name": "Bo", "Lives_with": "li, a cat", "home": "Riverside"}]
+    town = stage(3, settings={"personas": [*personas, {"name": "Cy"}]})
+    told = [town.sim.prompt(name).messages[0].content for name in ("Li", "Cy")]
+    assert "Home: Riverside, with your housemate Bo." in told[0]
+    assert "Home: Hillside. " in told[1]
+    personas[0]["home"] = "Hillside"
+    with pytest.raises(TownsimError, match="Li and Bo live together"):
+        play(0, settings={"personas": personas})
+
+
+def strangers(stage, **options):
+    """Ada, Bo and Cy, who begin at Hillside and do not know each other."""
+    personas = [{"name": name, "home": "Hillside"} for name in ("Ada", "Bo", "Cy")]
+    return stage(3, settings={"personas": personas}, **options)
+
+
+@pytest.mark.parametrize("schedule", ["lockstep", "sequential"])
+@pytest.mark.parametrize(("goodbye", "lines"), [(False, 6), (True, 2)])
+def test_two_who_meet_converse_within_the_hour(stage, schedule, goodbye, lines):
+    town = strangers(stage, schedule=schedule)
+    town.answer = f'me.reply("Owls, said " + me.name, goodbye={goodbye})'
+    report = town.hour(Ada='me.talk("bo", "Come to my party")', Bo="me.work()" * (not goodbye))
+    assert [name for name, _ in report.scene.speech] == ["Ada", "Bo"] * (lines // 2)
+    assert dict(town.town.residents[0].ties) == {"Bo": 1}
+    assert (report.metrics["informed"], report.metrics["density"]) == (2 / 3, 1 / 3)
+    assert 'You met Bo, who said: "Owls, said Bo' in town.told("Ada")
+    assert "Owls" not in town.told("Cy")
+
+
+def test_one_who_does_not_answer_is_asked_once_and_is_liked_less(stage):
+    town = strangers(stage)
+    report = town.hour(Ada='me.talk("Bo", "Hello")')
+    assert (report.rounds, report.metrics["conversations"]) == (2, 0)
+    assert dict(town.town.residents[0].ties) == {"Bo": -1}
+    assert "Bo did not answer you." in town.told("Ada")
+
+
+def test_a_conversation_wakes_one_who_rests(stage):
+    town = strangers(stage)
+    town.answer = 'me.reply("Yes?", goodbye=True)'
+    town.hour(Bo="rest(9)")
+    assert town.hour(Ada='me.talk("Bo", "Psst")').scene.speech == [("Ada", "Psst"), ("Bo", "Yes?")]
+
+
+@pytest.mark.parametrize("name", ["Bo", "Ada", "Zed"])
+def test_one_can_talk_only_with_another_who_is_near(stage, name):
+    town = strangers(stage)
+    town.hour(Bo="me.work()")
+    assert f"not met {name!r} in this hour" in town.error("Ada", f"me.talk({name!r}, 'Hello')")
+
+
+def test_the_party_shows_who_told_whom_and_who_came(stage):
+    town = strangers(stage)
+    town.set("town.residents[0].ties['Bo'] = 4; town.residents[1].ties['Ada'] = 4")
+    town.hour(Ada='me.talk("Bo", "Come to my party")')
+    town.hour(Bo='me.talk("Cy", "Ada has a party")')
+    town.set("assert [r.told and r.told.by for r in town.residents] == [None, 'Ada', 'Bo']")
+    reports = [town.hour(Ada='me.go("Park")', Cy='me.go("Park")') for _ in range(14)]
+    assert "Ada told Bo, who told Cy." in story(reports)
+    assert "1 guest: Cy. Bo knew, but stayed away." in story(reports)
+    assert (reports[-1].metrics["came"], reports[-1].metrics["hops"]) == (1, 2)
+    assert dict(town.town.residents[0].ties) == {"Bo": 1, "Cy": 1}
+
+
+def test_after_a_flood_the_crew_blames_the_friends_who_stayed_away(stage):
+    town = stage(3)
+    town.set('town.weather = "storm"')
+    before = town.town.residents[0].ties["Chen"]
+    for _ in range(4):
+        town.hour(Ada="me.stack_sandbags()")
+    assert town.town.residents[0].ties["Chen"] == before - 2
+    assert "did not help at the levee" in town.told("Ada")
+
+
+def test_a_day_has_a_plan_and_a_reflection_and_is_remembered_without_being_asked(stage):
+    town = strangers(stage)
+    town.hour(Ada='me.plan("Bake a plum cake")', Bo='me.say("The heron is back, Ada")')
+    assert "Your plan: Bake a plum cake" in town.told("Ada")
+    assert town.error("Cy", "town.residents[0].agenda") is not None
+    assert "not possible" in town.error("Ada", 'me.reflect("Too early")')
+    for _ in range(12):
+        town.hour()
+    assert "me.reflect(" in town.told("Ada")
+    town.hour(Ada='me.reflect("Bo notices things", likes="Bo", dislikes="Cy")')
+    assert dict(town.town.residents[0].ties) == {"Bo": 2, "Cy": -2}
+    for _ in range(8):
+        town.hour()
+    [_, morning] = town.sim.prompt("Ada").messages
+    assert "Bo notices things" in morning.content and "no plan" in morning.content
+    [cell] = [c for c in town.hour(Ada='print(recall("heron", 1))').cells if c.author == "Ada"]
+    assert "The heron is back" in cell.output

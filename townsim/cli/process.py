@@ -53,7 +53,7 @@ def discard_output() -> None:
 
 def complain(message: str, command: str = "") -> None:
     """One line. A command at its end keeps its spaces, so that it can be copied."""
-    from townsim.cli.text import one_line, printable
+    from townsim.cli.display.text import one_line, printable
 
     ending = printable(f" {command}").replace("\n", "\\n") if command else ""
     print(f"townsim: {one_line(message)}{ending}", file=sys.stderr, flush=True)
@@ -73,7 +73,7 @@ def can_ask() -> bool:
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """A line on a terminal that each call rewrites, and that is gone at the end."""
-    from townsim.cli.text import fit
+    from townsim.cli.display.text import fit
 
     shown = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 

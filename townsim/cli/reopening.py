@@ -1,45 +1,76 @@
-"""The flags of the commands that run the code in a run file."""
+"""Reads how a recorded simulation was set up, and plans how to carry it on."""
 
+import logging
 import shlex
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from townsim.cli import options as o
-from townsim.cli.grants import GrantFlags
-from townsim.cli.groups import BudgetOptions, OtherModelOptions
+from townsim.cli.display.text import short_path
+from townsim.cli.models import Models
+from townsim.cli.options import Continuing
+from townsim.cli.plan import Part, Plan
+from townsim.errors import UsageError
+from townsim.orchestrator.simulation.simulation import Simulation
+from townsim.orchestrator.simulation.spending import kept_budget
+from townsim.orchestrator.simulation.world_loader import edited_sources, stored_sources
+from townsim.state.objects.table import class_name
+from townsim.storage import database
+from townsim.storage.journal import read_definitions
+
+_log = logging.getLogger("townsim.cli")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Place:
-    """Where the code runs, and what it may reach."""
-
-    backend: o.SameBackend = None
-    address: o.Address = None
-    grants: GrantFlags
-
-    def options(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """As the run began, except that a file cannot have itself run inline, and so unconfined."""
-        usual = "ray" if self.address or settings["backend"] == "ray" else "process"
-        return {"backend": self.backend or usual, "address": self.address, **self.grants.options()}
-
-    def words(self) -> list[str]:
-        """What a later command needs, to run where this one does."""
-        given = {"--backend": self.backend, "--address": self.address}
-        words = [f"{flag} {shlex.quote(value)}" for flag, value in given.items() if value]
-        return words + self.grants.words()
+def settings_of(file: Path) -> dict[str, Any]:
+    with database.reading(file.expanduser()) as db:
+        settings = database.settings_of(db)
+    if settings.get("kind") != "simulation":
+        raise UsageError(f"{file} holds a runtime, not a simulation. Runtime(path=...) opens it.")
+    return settings
 
 
-@dataclass(frozen=True, kw_only=True)
-class Continuing:
-    """What `resume` and `fork` have in common."""
+def world_file(file: Path) -> tuple[Path | None, bool]:
+    """Where the user's world was loaded from, and whether any of its files has been edited."""
+    with database.reading(file.expanduser()) as db:
+        module = database.settings_of(db)["world"].partition(":")[0]
+        sources = stored_sources(read_definitions(lambda sql: db.execute(sql).fetchall()))
+    if module not in sources or module.startswith("townsim."):
+        return None, False
+    return Path(sources[module].path), bool(edited_sources(sources))
 
-    ticks: o.MoreTicks = None
-    world: o.NewCode = None
-    play: o.Play = None
-    no_play: o.NoPlay = False
-    models: OtherModelOptions
-    budget: BudgetOptions
-    yes: o.Yes = False
-    place: Place
-    pace: o.Pace = o.PACE
-    as_json: o.Json = False
+
+def continuing_plan(file: Path, flags: Continuing, reopen: Callable[..., Simulation]) -> Plan:
+    """The plan of `resume` or `fork`. `reopen` is the `Simulation` method that opens the file."""
+    part, cost_control = (
+        Part.of(flags.play, flags.no_play),
+        flags.budget.cost_control(agreed=flags.yes),
+    )
+    settings = settings_of(file)
+    if flags.ticks is None and not settings["planned_ticks"]:
+        raise UsageError(f"{file} has no planned end. Give --ticks N.")
+    path, edited = world_file(file)
+    if path is not None and edited and flags.world is None:
+        _log.warning(
+            "the world's code has been edited, and the run goes on with the stored code. "
+            "--world %s takes the new code.",
+            shlex.quote(short_path(path)),
+        )
+    models = Models(flags.models.flags(), settings, cost_control.budget.calls)
+    options = {"model": models.assignment, "budget": cost_control.budget, "world": flags.world}
+    options |= flags.runtime.options(settings)
+    return Plan(
+        title=class_name(settings["world"]),
+        start=lambda ready: reopen(file, on_ready=ready, **options),
+        ticks=flags.ticks,
+        models=models,
+        cost_control=cost_control,
+        part=part.continuing(settings),
+        runtime_flags=flags.runtime.words(),
+    )
+
+
+def resuming_plan(file: Path, flags: Continuing) -> Plan:
+    plan = continuing_plan(file, flags, Simulation.resume)
+    cost_control = plan.cost_control.under(kept_budget(settings_of(file), file))
+    return replace(plan, cost_control=cost_control, resumes=True)

@@ -1,17 +1,16 @@
-"""Finds the tasks that a command line names: our own, or those in a file."""
+"""Finds the tasks that `townsim eval` is given: the built-in suite, or those in a file."""
 
-import inspect
 import re
 import sys
 from contextlib import redirect_stdout
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from townsim.cli.text import one_line, to_json
 from townsim.errors import UsageError
-from townsim.orchestrator.evaluation.batch import checked_tasks
-from townsim.orchestrator.evaluation.tasks import Task, turns_of
-from townsim.orchestrator.world_file import _explain, _import
+from townsim.orchestrator.evaluation import Task
+from townsim.orchestrator.evaluation.runner import checked_tasks
+from townsim.orchestrator.simulation.world_loader import _explain, _import
+from townsim.util import signature_of
 
 
 def find_tasks(suite: str | None, seed: int | None, patterns: list[str]) -> list[Task]:
@@ -47,7 +46,7 @@ def _from_file(suite: str, seed: int | None) -> list[Task]:
     if name not in names and not loose:
         raise UsageError(f"{file} has no {name}. Add: {name} = [Task(...)]")
     found = names.get(name, list({id(task): task for task in loose}.values()))
-    takes_seed = callable(found) and "seed" in inspect.signature(found).parameters
+    takes_seed = callable(found) and "seed" in signature_of(found).parameters
     if seed is not None and not takes_seed:
         raise UsageError(f"--seed needs a function {name}(seed) in {file}.")
     try:
@@ -56,17 +55,3 @@ def _from_file(suite: str, seed: int | None) -> list[Task]:
         return checked_tasks(found)
     except Exception as error:
         raise UsageError(_explain(error, file, path.resolve())) from None
-
-
-def print_tasks(tasks: list[Task], *, as_json: bool) -> None:
-    listed = [
-        {"name": task.name, "tags": list(task.tags), "turns": [t.text for t in turns_of(task)]}
-        for task in tasks
-    ]
-    if as_json:
-        print(to_json({"tasks": listed}))
-        return
-    for task in tasks:
-        print(one_line(task.name + (f" ({', '.join(task.tags)})" if task.tags else "")))
-        for turn in turns_of(task):
-            print(f"  > {one_line(turn.text)}")

@@ -1,121 +1,140 @@
-"""The kernel: takes one message at a time and gives its outcome."""
+"""Dispatches each protocol message to the part of the kernel that handles it."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from townsim import protocol as p
 from townsim.errors import TownsimError
-from townsim.kernel import protocol as p
-from townsim.kernel import snapshots
-from townsim.kernel.cells import Cells
-from townsim.kernel.explain import hook_failure
-from townsim.kernel.guard.warden import Warden
-from townsim.kernel.hooks import Hooks
-from townsim.kernel.modules import SentModules
-from townsim.kernel.orchestration import Orchestration
-from townsim.kernel.output import restore_streams, switch_streams
-from townsim.kernel.parcels import entity_class
-from townsim.kernel.pickling import Unpickler
-from townsim.kernel.redo import redo
-from townsim.kernel.runner import Runner
-from townsim.state import adapters
+from townsim.kernel import checkpoint
+from townsim.kernel.cells.cell import Cells
+from townsim.kernel.cells.helpers import AgentHelpers
+from townsim.kernel.cells.output import restore_streams, switch_streams
+from townsim.kernel.cells.tracebacks import hook_failure
+from townsim.kernel.collector import Collector
+from townsim.kernel.commands import HostCommands
+from townsim.kernel.executor import Executor
+from townsim.kernel.guard.enforcer import PolicyEnforcer
+from townsim.kernel.recovery import redo
+from townsim.kernel.serialization.by_value import entity_class
+from townsim.kernel.serialization.modules import SentModules
+from townsim.kernel.serialization.pickling import Unpickler
+from townsim.kernel.simulation.hooks import WorldHooks
+from townsim.kernel.simulation.routines import Routines
+from townsim.kernel.skills.activate import SkillHelpers
+from townsim.kernel.verifier import Verifier
 from townsim.state.catalog import Catalog
-from townsim.state.rights import WORLD
-from townsim.state.storage import record_of
+from townsim.state.containers import adapters
+from townsim.state.objects.methods import as_action
+from townsim.state.records import record_of
 from townsim.state.store import Store
 from townsim.state.transaction import Transaction
 from townsim.state.world import World
 
 
-def author_of(entry: p.Entry) -> str:
-    if isinstance(entry, p.Cell | p.Answer | p.Reveal | p.Observe):
-        return entry.session
-    by_world = isinstance(entry, p.Setup | p.BeginTick | p.Cast | p.Step | p.Survey)
-    return WORLD.name if by_world else p.ORCHESTRATOR
-
-
-def define(entry: p.Define, catalog: Catalog, modules: SentModules, *, in_host: bool) -> None:
-    """Load the user's code. A host does this too, for a runtime that it reopens."""
-    (modules.load_aside if in_host else modules.install)(entry.modules, catalog)
-    if entry.classes is not None and not catalog.listed.keys() >= set(entry.names):
-        unpickler = Unpickler(entry.classes, catalog)
-        for name, thing in (unpickler.load() | unpickler.load()).items():
-            if name not in catalog.listed:
-                catalog.add(name, thing)
-
-
 class Kernel:
+    """One world with its sessions, which takes a message and returns its outcome."""
+
     def __init__(self, config: p.Config, host_catalog: Catalog | None = None) -> None:
         """An inline kernel shares its host's catalog."""
         adapters.install()
         catalog = host_catalog or Catalog(grows=False)
-        self.store = Store(catalog, in_host=host_catalog is not None)
-        self.runner = Runner(self.store, config.seed, config.limits)
-        self.warden = Warden(config.policy, self.store)
-        self.cells = Cells(self.runner, self.warden)
+        self.store = Store(
+            catalog,
+            in_host=host_catalog is not None,
+            format=config.format,
+            room=config.limits.snapshot,
+        )
+        self.store.objects.as_action = as_action
+        self.executor = Executor(self.store, config.seed, config.limits)
+        self.enforcer = PolicyEnforcer(config.policy, self.store)
+        self.cells = Cells(
+            self.executor, self.enforcer, AgentHelpers().builtins() | SkillHelpers().builtins()
+        )
         self.sessions = self.cells.sessions
         self.transfer = self.cells.transfer
-        self.orchestration = Orchestration(self.cells)
-        self.hooks = Hooks(self.runner, self.sessions)
-        self.modules = SentModules()
+        self.commands = HostCommands(self.cells)
+        self.collector = Collector(self.transfer)
+        self.routines = Routines(self.cells)
+        self.hooks = WorldHooks(self.executor, self.sessions, self.routines)
+        self.verifier = Verifier(self.transfer)
+        self.modules = SentModules(self.verifier.statics.note_import)
         self._handlers: dict[type, Callable[[Any], p.Outcome]] = {
-            p.Cell: self.cells.run,
-            p.Answer: self.cells.answer,
-            p.Bridge: self.orchestration.bridge,
+            p.Cell: lambda cell: (self.routines if cell.is_function else self.cells).run(cell),
+            p.ResumeCell: self.cells.resume,
+            p.Bridge: self.commands.bridge,
             p.OfferSkills: self._offer_skills,
-            p.SkillSaved: lambda entry: self._outside(lambda: self.sessions.shelf.spread(entry)),
-            p.Reveal: self.cells.reveal,
-            p.RefCell: self.orchestration.ref_cell,
-            p.Define: self._define,
-            p.Inject: self.orchestration.inject,
-            p.Hand: self.orchestration.hand,
-            p.Pack: lambda query: self.orchestration.attempt(
-                partial(self.orchestration.handing.pack, query), keep=False
+            p.SkillSaved: lambda entry: self._untracked(
+                lambda: self.sessions.skill_registry.share_saved(entry)
             ),
-            p.OpenSession: self.orchestration.open_session,
-            p.CloseSession: self.orchestration.close_session,
+            p.Reveal: self.cells.reveal,
+            p.RefCell: self.commands.ref_cell,
+            p.Define: self._define,
+            p.Inject: self.commands.inject,
+            p.Handoff: self.commands.hand_off,
+            p.Pack: lambda query: self.commands.attempt(
+                partial(self.commands.handoffs.pack, query), keep=False
+            ),
+            p.OpenSession: self.commands.open_session,
+            p.CloseSession: self.commands.close_session,
             p.Setup: self._setup,
             p.BeginTick: lambda _: self.hooks.begin_tick(),
-            p.Cast: self.hooks.cast,
-            p.Who: lambda _: self.hooks.cast(p.Cast(ask_turn=False)),
-            p.Observe: self._brief,
-            p.Describe: self._brief,
-            p.Step: lambda _: self.hooks.step(),
-            p.Survey: lambda _: self.hooks.survey(),
-            p.Glance: lambda _: self.hooks.survey(),
-            p.Look: self._look,
+            p.SelectActors: self.hooks.select_actors,
+            p.ListCharacters: self.hooks.list_characters,
+            p.Observe: self._prompt_context,
+            p.CallRoutines: self.routines.call_all,
+            p.Describe: self._prompt_context,
+            p.Step: self.hooks.game_master.step,
+            p.EndTick: lambda _: self._end_tick(),
+            p.PeekMetrics: lambda _: self.hooks.measure(),
+            p.RefQuery: self._query_ref,
             p.Retrieve: self._retrieve,
-            p.Protections: lambda _: p.Outcome(value=self.warden.protection()),
+            p.Protections: lambda _: p.Outcome(value=self.enforcer.protection()),
             p.Save: self._save,
+            p.Collect: self._collect,
             p.Restore: self._restore,
             p.Redo: self._redo,
+            p.Verify: self.verifier.verify,
         }
 
     def __enter__(self) -> None:
         """Must enclose calls to `handle`, in the thread that makes them."""
-        self.warden.enter()
+        self.enforcer.enter()
         switch_streams()
-        self.runner.alarm.enter()
+        self.store.objects.enter()
+        self.executor.deadline.enter()
 
     def __exit__(self, *exc: object) -> None:
-        self.runner.alarm.leave()
+        self.executor.deadline.leave()
+        if self.store.in_host:
+            self.store.objects.leave()
         restore_streams()
-        self.warden.leave()
+        self.enforcer.leave()
 
     def handle(self, number: int, message: p.Message) -> p.Outcome:
-        self.runner.entry = number
-        self.warden.prepare_libraries()
+        """The outcome of a message. `number` is the journal entry that its changes belong to."""
+        self.executor.entry = number
+        if self.hooks.game_master.is_waiting and not _lets_step_wait(message):
+            self.hooks.game_master.set_aside()
+        self.enforcer.prepare_libraries()
         try:
-            return self._handlers[type(message)](message)
+            outcome = self._handlers[type(message)](message)
         except TownsimError as error:
             return p.Outcome(hook_failure(error, ""))
+        if outcome.failure is not None and outcome.failure.stopped:
+            self._note_stop(message)
+        return outcome
+
+    def _note_stop(self, message: p.Message) -> None:
+        if isinstance(message, p.Cell | p.ResumeCell | p.RefCell | p.Reveal):
+            self.executor.dice.note_stop(p.author_of(message), self.executor.tick)
 
     def close(self) -> None:
         self.transfer.release()
         self.sessions.release()
 
-    def _outside(self, work: Callable[[], Any]) -> p.Outcome:
-        """For work in which new entities are the code's own business, not the world's."""
+    def _untracked(self, work: Callable[[], Any]) -> p.Outcome:
+        """Run outside any transaction, so that entities that `work` makes stay out of the world."""
         try:
             return p.Outcome(value=work())
         except (Exception, SystemExit) as error:
@@ -123,16 +142,30 @@ class Kernel:
 
     def _define(self, entry: p.Define) -> p.Outcome:
         in_host = self.store.in_host
-        self.sessions.shelf.stock(entry.skills)
-        if in_host and vars(entry).get("from_this_host"):
-            return p.Outcome()
-        return self._outside(
-            lambda: define(entry, self.store.catalog, self.modules, in_host=in_host)
-        )
+        self.sessions.skill_registry.add(entry.skills)
+
+        def load() -> None:
+            if not (in_host and vars(entry).get("from_this_host")):
+                define(entry, self.store.catalog, self.modules, in_host=in_host)
+
+        warnings: list[str] = []
+        outcome = self._untracked(lambda: warnings.extend(self.verifier.statics.watch(entry, load)))
+        outcome.warnings = warnings
+        return outcome
+
+    def _end_tick(self) -> p.Outcome:
+        self.routines.held.clear()
+        outcome = self.hooks.measure(ends_tick=True)
+        if outcome.failure is None:
+            outcome.digests = self.verifier.end_tick(self.executor.entry)
+            waiting = {run.session for run in self.cells.waiting.values()}
+            busy = (x.name for x in self.sessions.used() if x.moves or x in waiting)
+            self.sessions.in_use = dict.fromkeys(busy)
+        return outcome
 
     def _offer_skills(self, entry: p.OfferSkills) -> p.Outcome:
         self.sessions.can_call_out |= bool(entry.folder)
-        return self._outside(lambda: self.sessions.shelf.offer(entry))
+        return self._untracked(lambda: self.sessions.skill_registry.offer(entry))
 
     def _setup(self, entry: p.Setup) -> p.Outcome:
         def make(txn: Transaction) -> World:
@@ -148,79 +181,123 @@ class Kernel:
 
     def _name_world(self) -> None:
         world = self.store.world
-        if world is not None and not self.orchestration.world_name:
-            self.orchestration.share(record_of(world).label, world, "")
+        if world is not None and not self.commands.world_name:
+            self.commands.share(record_of(world).label, world, "")
 
-    def _brief(self, message: p.Observe | p.Describe) -> p.Outcome:
+    def _prompt_context(self, message: p.Observe | p.Describe) -> p.Outcome:
+        if isinstance(message, p.Observe) and message.interface == "routine":
+            return self.hooks.routine(self.sessions.rights_of(message.session), message.round)
         session = self.sessions[message.session]
         if isinstance(message, p.Observe):
-            return self.hooks.brief(
+            return self.hooks.prompt_context(
                 session,
                 message.interface,
                 observe=not message.again,
                 resting_since=message.resting_since,
+                round=message.round,
             )
         if message.tick is None:
-            return self.hooks.brief(session, message.interface, observe=False)
+            return self.hooks.prompt_context(session, message.interface, observe=False)
         clock = record_of(self.hooks.world).values
         now, clock["tick"] = clock["tick"], message.tick
         try:
-            return self.hooks.brief(session, message.interface, observe=True)
+            return self.hooks.prompt_context(session, message.interface, observe=True)
         finally:
             clock["tick"] = now
 
-    def _look(self, query: p.Look) -> p.Outcome:
-        def work(txn: Transaction) -> p.Found:
+    def _query_ref(self, query: p.RefQuery) -> p.Outcome:
+        def work(txn: Transaction) -> p.RefValue:
             txn.recording = False
-            return self.transfer.look(query.question, **self.transfer.unpack(query.values, txn)[0])
+            return self.transfer.query(query.question, **self.transfer.unpack(query.values, txn)[0])
 
-        self.runner.reseed(p.ORCHESTRATOR, "look")
-        return self.orchestration.attempt(work, keep=False, timed=True)
+        self.executor.reseed(p.ORCHESTRATOR, "look")
+        return self.commands.attempt(work, keep=False, timed=True)
 
     def _retrieve(self, query: p.Retrieve) -> p.Outcome:
-        def work(txn: Transaction) -> p.Parcel:
+        def work(txn: Transaction) -> p.Payload:
             txn.recording = False
             return self.transfer.pack(self.transfer.unpack(query.values, txn)[0]["subject"])
 
-        return self.orchestration.attempt(work, keep=False)
+        return self.commands.attempt(work, keep=False)
+
+    def _collect(self, query: p.Collect) -> p.Outcome:
+        def work(txn: Transaction) -> None:
+            with txn.looking("a finalizer"):
+                for name in self.collector.collect(query.pinned):
+                    self.executor.dice.counts.pop(name, None)
+
+        return self.commands.attempt(work, keep=False)
 
     def _save(self, query: p.Save) -> p.Outcome:
-        if self.cells.waiting:
-            return p.Outcome()  # a stack cannot be saved
+        if self.cells.waiting or self.hooks.game_master.is_waiting or self.routines.held:
+            return p.Outcome()  # a stack cannot be saved, and a routine's function may not be
 
         def work(txn: Transaction) -> p.Snapshot:
             txn.recording = False
-            snapshot = snapshots.save(self.transfer, self.orchestration.world_name, query.pinned)
-            snapshot.exact &= self.modules.unchanged()
+            snapshot = checkpoint.save(self.transfer, self.commands.world_name, query.pinned)
+            snapshot.departed = list(self.sessions.departed)
+            snapshot.streams = dict(self.executor.dice.counts)
+            snapshot.batched = sorted(self.routines.batched)
+            snapshot.batched_draw = self.routines.any_draws
+            txn.warnings.extend(self.verifier.judge(snapshot))
             return snapshot
 
-        return self.orchestration.attempt(work, keep=False)
+        return self.commands.attempt(work, keep=False)
 
     def _restore(self, query: p.Restore) -> p.Outcome:
-        self.orchestration.world_name = query.snapshot.world_name
+        self.commands.world_name = query.snapshot.world_name
+        self.verifier.effect = query.snapshot.effect
+        self.sessions.departed = dict.fromkeys(query.snapshot.departed)
+        self.executor.dice.counts = dict(query.snapshot.streams)
+        self.routines.batched = set(query.snapshot.batched)
+        self.routines.any_draws = query.snapshot.batched_draw
 
         def work(txn: Transaction) -> None:
             txn.recording = False
-            snapshots.restore_entities(self.store, query.snapshot, txn)
-            snapshots.restore_objects(self.transfer, query.snapshot, self.cells.imported)
+            checkpoint.restore_entities(self.store, query.snapshot, txn)
+            checkpoint.restore_objects(self.transfer, query.snapshot, txn, self.cells.imported)
 
-        return self.orchestration.attempt(work)
+        return self.commands.attempt(work)
 
     def _redo(self, message: p.Redo) -> p.Outcome:
-        entry, author = message.entry, author_of(message.entry)
+        entry, author = message.entry, p.author_of(message.entry)
         outcome, same = redo(
-            self.runner, message, author, lambda: self.handle(self.runner.entry, entry)
+            self.executor, message, author, lambda: self.handle(self.executor.entry, entry)
         )
+        if isinstance(entry, p.Cell):  # even if it was not run again
+            self.routines.held.pop(entry.session, None)
         if not isinstance(message.recorded.value, p.CallOut):
-            self.cells.abandon(entry.cell if isinstance(entry, p.Answer) else self.runner.entry)
+            self.cells.abandon(
+                entry.cell if isinstance(entry, p.ResumeCell) else self.executor.entry
+            )
         if message.recorded.failure is not None and message.recorded.failure.stopped:
+            self._note_stop(entry)
             return p.Outcome(finished=True)
         if isinstance(entry, p.Setup):
             self._name_world()
+        if isinstance(entry, p.EndTick):
+            digests = self.verifier.differing(message.recorded.digests or p.Digests())
+            return p.Outcome(outcome.failure, finished=same, value=outcome.value, digests=digests)
         if not same and author in self.sessions.all:
             what = f"`{entry.source[:60]}`" if isinstance(entry, p.Cell) else "an earlier step"
             self.sessions[author].notices.append(
                 f"The runtime was restored, and {what} gave another result when it was run again. "
                 "The world has the first result, but your variables may not."
             )
-        return p.Outcome(outcome.failure, finished=same)
+        return p.Outcome(outcome.failure, outcome.output, finished=same, warnings=outcome.warnings)
+
+
+def _lets_step_wait(message: p.Message) -> bool:
+    """Whether a message can be handled while `World.step()` has changes that are not committed."""
+    inner = message.entry if isinstance(message, p.Redo) and message.run else message
+    return isinstance(inner, p.Step | p.Save)
+
+
+def define(entry: p.Define, catalog: Catalog, modules: SentModules, *, in_host: bool) -> None:
+    """Load the user's code into a catalog. A host does this too, for a runtime that it reopens."""
+    (modules.load_aside if in_host else modules.install)(entry.modules, catalog)
+    if entry.classes is not None and not catalog.listed.keys() >= set(entry.names):
+        unpickler = Unpickler(entry.classes, catalog)
+        for name, thing in (unpickler.load() | unpickler.load()).items():
+            if name not in catalog.listed:
+                catalog.add(name, thing)

@@ -9,40 +9,53 @@ from typing import Any
 import msgspec
 
 from townsim.errors import UsageError
-from townsim.runs import database
-from townsim.runs.database import PathLike
-from townsim.runs.history import picture_at
-from townsim.runtime.results import plain_decoder, short_repr
+from townsim.runs.history import StateAtTick, state_at
+from townsim.runtime.results import Label, path_of, short_repr
+from townsim.state.decoding import PlainDecoder
+from townsim.state.objects.table import is_container, is_graph, is_mapping, pairs_of
+from townsim.storage import database
+from townsim.util import PathLike
 
 Fields = dict[str, Any]
+_ITEMS = "[:]"
+"""The field that stands for the content of a list, a set, an array or a frame."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FieldDifference:
-    """Values are plain data, with entities by name."""
+    """A field that differs between two runs. Values are plain data, with entities by name."""
 
     entity: str
+    """The name of an entity, or the path of a plain object."""
     field: str
     """Empty if only one run has the entity. Its class is then the value, and the other is None."""
     parent: Any
     fork: Any
 
+    @property
+    def path(self) -> str:
+        return path_of(self.entity, self.field.removesuffix(_ITEMS))
+
     def __str__(self) -> str:
         if not self.field:
             return f"{self.entity} is only in the {'fork' if self.parent is None else 'parent'}"
         path, old, new = narrowed(self.parent, self.fork)
-        return f"{self.entity}.{self.field}{path}: {short_repr(old)} → {short_repr(new)}"
+        return f"{self.path}{path}: {short_repr(old)} → {short_repr(new)}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class MetricDifference:
-    """A metric that differed in some tick. By the last, it may be the same again."""
+    """A metric that differed in some tick. It may be the same again by the last tick."""
 
     name: str
     first_tick: int
     parent: float | None
     """At the last tick compared. None if it had no value."""
     fork: float | None
+    widest_gap: float | None = None
+    """The fork's value minus the parent's where they lie furthest apart, if both had values."""
+    widest_tick: int | None = None
+    """The first tick with that gap."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +97,7 @@ def compare(parent: PathLike, fork: PathLike, tick: int | None = None) -> Compar
 
 
 class _Side:
-    """Each file is read on its own, so that a fault in one is not blamed on the other."""
+    """One of two compared runs, read on its own so that an error names the right file."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
@@ -102,20 +115,76 @@ class _Side:
 
 
 def _entities(db: sqlite3.Connection, tick: int) -> dict[str, tuple[str, Fields]]:
-    """By name, since one entity more in a run changes the numbers of all later ones."""
-    picture = picture_at(db, database.end_of(db, tick))
+    """Entities by name and objects by path, since an extra one changes all later numbers."""
+    state = state_at(db, database.end_of(db, tick))
     [(roots,)] = db.execute("SELECT roots FROM ticks WHERE tick = ?", (tick,))
-    numbers = picture.reachable(list(msgspec.json.decode(roots).values()))
+    numbers = state.reachable([*msgspec.json.decode(roots).values(), *state.names.values()])
     names, seen = {}, Counter[str]()
     for number in numbers:
-        label = picture.labels[number]
+        label = state.labels[number]
         seen[label] += 1
         names[number] = label if seen[label] == 1 else f"{label} ({seen[label]})"
-    decode = plain_decoder(names)
-    return {
-        names[n]: (picture.kinds[n], {name: decode(v) for name, v in picture.fields[n].items()})
-        for n in numbers
-    }
+    return _Records(state, names).all()
+
+
+class _Records(PlainDecoder):
+    """The fields of every entity and object as plain data, each object's under its own path.
+
+    A list, set, array or frame is part of the field that holds it, and so is a graph's inside.
+    """
+
+    def __init__(self, state: StateAtTick, names: dict[int, str]) -> None:
+        super().__init__(self._read_weak)
+        self.state, self.names = state, dict(names)
+        self.homes = state.homes(names)
+        for number, (holder, step) in self.homes.items():
+            path = self.names.get(holder, "") + step
+            self.names[number] = path if step else state.by_number(number)
+        self._holder = 0
+        self._pending = [*names, *(x for x, home in self.homes.items() if not home.holder)]
+        self._met = set(self._pending)
+
+    def all(self) -> dict[str, tuple[str, Fields]]:
+        return {
+            self.names[number]: (self._kind(number), self._fields(number))
+            for number in self._pending
+        }
+
+    def _kind(self, number: int) -> str:
+        """Empty for an object that is inside another, or in a field."""
+        return "" if number < 0 and self.homes[number].holder else self.state.kinds[number]
+
+    def _fields(self, number: int) -> Fields:
+        self._holder, fields = number, self.state.fields[number]
+        if number < 0 and is_graph(fields):
+            graph: Fields = self.state.decoder(self.names)({"$ref": number})
+            return graph
+        found = {name or _ITEMS: self.decode(x) for name, x in fields.items()}
+        if _is_dict(fields):
+            items = zip(pairs_of(fields[""]), found.pop(_ITEMS).values(), strict=False)
+            found |= {f"[{self.state.key(key)!r}]": item for (key, _), item in items}
+        return found
+
+    def _read_weak(self, number: int) -> Label:
+        return Label(self.names.get(number) or self.state.by_number(number))
+
+    def _read_ref(self, number: int) -> Any:
+        home = self.homes.get(number)
+        if home is None or home.holder != self._holder or number in self._met:
+            return self._read_weak(number)
+        self._met.add(number)
+        fields = self.state.fields[number]
+        if is_container(fields) and not _is_dict(fields) and self.names[number].count("[") < 40:
+            self._holder = number
+            content, self._holder = self.decode(fields[""]), home.holder
+            return content
+        self._pending.append(number)
+        return Label(self.state.kinds[number]) if home.step else self._read_weak(number)
+
+
+def _is_dict(fields: Fields) -> bool:
+    content = fields.get("")
+    return is_mapping(content) and not {"$set", "$frozenset"} & content.keys()  # type: ignore[union-attr]
 
 
 def _differences(
@@ -125,7 +194,10 @@ def _differences(
     for entity in parent | fork:
         (old_kind, old), (new_kind, new) = (side.get(entity, (None, {})) for side in (parent, fork))
         if old_kind is None or new_kind is None:
-            found.append(FieldDifference(entity=entity, field="", parent=old_kind, fork=new_kind))
+            if old_kind != "" and new_kind != "":  # the holder of an object tells of it
+                found.append(
+                    FieldDifference(entity=entity, field="", parent=old_kind, fork=new_kind)
+                )
             continue
         found += [
             FieldDifference(entity=entity, field=name, parent=old.get(name), fork=new.get(name))
@@ -155,12 +227,22 @@ def _metrics(
     parent: dict[tuple[int, str], float | None], fork: dict[tuple[int, str], float | None], end: int
 ) -> list[MetricDifference]:
     since: dict[str, int] = {}
+    widest: dict[str, tuple[float, int]] = {}
     for tick, name in sorted(parent | fork, key=lambda key: key[0]):
-        if tick <= end and parent.get((tick, name)) != fork.get((tick, name)):
+        old, new = parent.get((tick, name)), fork.get((tick, name))
+        if tick <= end and old != new:
             since.setdefault(name, tick)
+            if isinstance(old, int | float) and isinstance(new, int | float):
+                gaps = widest.get(name, (0, tick)), (new - old, tick)
+                widest[name] = max(gaps, key=lambda gap: abs(gap[0]))
     return [
         MetricDifference(
-            name=name, first_tick=tick, parent=parent.get((end, name)), fork=fork.get((end, name))
+            name=name,
+            first_tick=tick,
+            parent=parent.get((end, name)),
+            fork=fork.get((end, name)),
+            widest_gap=widest[name][0] if name in widest else None,
+            widest_tick=widest[name][1] if name in widest else None,
         )
         for name, tick in since.items()
     ]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import io
+import logging
 import re
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,29 +16,29 @@ from typing import TYPE_CHECKING, Any
 import networkx as nx
 
 from townsim.errors import UsageError
-from townsim.runs import database
-from townsim.runs.csv_table import csv_table
-from townsim.runs.database import PathLike
-from townsim.runs.exposure import (
+from townsim.runs.history import point_at, state_at
+from townsim.runs.paths import locate
+from townsim.runs.read_graph import (
     OUTSIDERS,
-    Exposure,
-    Exposures,
+    ReadDependencies,
+    ReadDependency,
     Spread,
     agents_of,
     follow,
+    gc_paused,
+    guess_talk,
     span_of,
-    without_collector,
 )
-from townsim.runs.history import picture_at
-from townsim.runs.output import write_file
-from townsim.runs.run import point_at
-from townsim.runs.talk import guess_talk
-from townsim.runs.why import Tracer, locate
+from townsim.runs.why import Tracer
+from townsim.storage import database
+from townsim.util import PathLike, csv_table, did_you_mean, write_file
 
 if TYPE_CHECKING:
     _Graph = nx.DiGraph[str]
 else:
     _Graph = nx.DiGraph
+
+log = logging.getLogger("townsim.runs")
 
 Names = str | Iterable[str] | None
 _COLUMNS = ("weight", "talk", "environment", "first_tick", "last_tick")
@@ -47,6 +47,8 @@ _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 @dataclass(frozen=True)
 class _Scope:
+    """The options that an influence graph was built with, kept to read its run again."""
+
     path: Path
     end: int
     fields: tuple[str, ...] | None
@@ -54,15 +56,18 @@ class _Scope:
     guessed: bool
     outside: bool
 
-    def exposures(self, also: int = 0) -> Exposures:
-        return Exposures(_matcher(self.talk), guessed=self.guessed, also=also)
+    def dependencies(self, also: int = 0) -> ReadDependencies:
+        return ReadDependencies(_matcher(self.talk), guessed=self.guessed, also=also)
 
 
 class Influence(_Graph):
-    """An edge leads from a writer to an agent that read its writes and then ran a cell.
+    """A directed graph of who acted on whose writes in a run.
 
-    That shows exposure, not cause. An edge's `weight` counts the writes, each once. It is split
-    into `talk` and `environment`, and again by field, under keys such as `"Town.weather"`.
+    An edge leads from a writer to an agent that read its writes and then ran a cell.
+
+    That shows what was read, not what caused an act. An edge's `weight` counts each write once,
+    and is split into `talk` and `environment`, and again by field, under keys such as
+    `"Town.weather"`.
     """
 
     _scope: _Scope | None = None
@@ -123,23 +128,23 @@ class Influence(_Graph):
         """
         if (scope := self._scope) is None:
             raise UsageError("spread() needs the graph that Run.influence() gave, not a copy.")
-        with database.reading(scope.path) as db, without_collector():
+        with database.reading(scope.path) as db, gc_paused():
             entry, is_source = _source(db, write, tick)
             at, author = db.execute(
                 "SELECT tick, author FROM entries WHERE number = ?", (entry,)
             ).fetchone()
             wanted = _matcher(scope.fields)
-            exposures = (
+            dependencies = (
                 e
-                for e in scope.exposures(entry).of_run(db)
+                for e in scope.dependencies(entry).of_run(db)
                 if e.tick <= scope.end and (scope.outside or e.reader not in OUTSIDERS)
             )
-            reached = follow(exposures, is_source, author, lambda each: wanted(each.field))
+            reached = follow(dependencies, is_source, author, lambda each: wanted(each.field))
             others = len(set(agents_of(db)) - {author})
         return Spread(entry=entry, tick=at, author=author, agents=others, reached=reached)
 
     def to_graphml(self, path: PathLike, *, overwrite: bool = False) -> Path:
-        """For Gephi, Cytoscape or igraph."""
+        """Writes the graph as GraphML, for Gephi, Cytoscape or igraph."""
         plain = nx.relabel_nodes(self, lambda name: _NOT_XML.sub(lambda m: repr(m[0])[1:-1], name))
         content = io.BytesIO()
         nx.write_graphml(plain, content, named_key_ids=True)
@@ -166,9 +171,9 @@ class Influence(_Graph):
         return ties
 
 
-def graph_of(agents: Iterable[str], exposures: Iterable[Exposure]) -> Influence:
+def graph_of(agents: Iterable[str], dependencies: Iterable[ReadDependency]) -> Influence:
     edges: dict[tuple[str, str], dict[str, int]] = {}
-    for each in exposures:
+    for each in dependencies:
         edge = edges.get((each.writer, each.reader))
         if edge is None:
             edge = {"weight": 0, "talk": 0, "environment": 0, "first_tick": each.tick}
@@ -183,7 +188,7 @@ def graph_of(agents: Iterable[str], exposures: Iterable[Exposure]) -> Influence:
     return graph
 
 
-@without_collector()
+@gc_paused()
 def influence_of(
     path: Path, start: int | None, end: int | None, fields: Names, talk: Names, *, outside: bool
 ) -> Influence:
@@ -192,18 +197,25 @@ def influence_of(
         first, last = span_of(db, start, end)
         spoken = tuple(sorted(guess_talk(db))) if talk is None else talk
         scope = _Scope(path, last, fields, spoken, guessed=talk is None, outside=outside)
-        exposures, wanted = scope.exposures(), _matcher(fields)
-        graph = graph_of(
-            agents_of(db),
-            (
-                each
-                for each in exposures.of_run(db)
-                if first <= each.tick <= last
-                and wanted(each.field)
-                and (outside or each.is_between_agents)
-            ),
+        dependencies, wanted = scope.dependencies(), _matcher(fields)
+        hidden: set[str] = set()
+
+        def shown() -> Iterator[ReadDependency]:
+            for each in dependencies.of_run(db):
+                if first <= each.tick <= last and wanted(each.field):
+                    if outside or each.is_between_agents:
+                        yield each
+                    elif each.reader not in OUTSIDERS:
+                        hidden.add(each.reader)
+
+        graph = graph_of(agents_of(db), shown())
+    _check_known([*(fields or ()), *(talk or ())], dependencies.fields.known)
+    if hidden and not graph.number_of_edges():
+        log.warning(
+            "This graph has no edge, though %d of the agents acted on writes of the orchestrator "
+            "or of the world's step(). Pass outside=True to see those.",
+            len(hidden),
         )
-    _check_known([*(fields or ()), *(talk or ())], set(exposures.fields.values()))
     graph.graph["talk_fields"] = " ".join(spoken)
     graph._scope = scope
     return graph
@@ -211,18 +223,18 @@ def influence_of(
 
 def _source(
     db: sqlite3.Connection, write: str | int, tick: int | None
-) -> tuple[int, Callable[[Exposure], bool]]:
+) -> tuple[int, Callable[[ReadDependency], bool]]:
     if isinstance(write, str):
         until, names = point_at(db, tick)
-        entity, field, keys = locate(picture_at(db, until), names, write.strip())
-        entry = Tracer(db).last_write((entity, field, keys), until, 0).entry
-        return (
-            entry,
-            lambda each: (
-                (each.written_in, each.entity) == (entry, entity)
-                and each.field.endswith(f".{field}")
-            ),
-        )
+        place = locate(state_at(db, until), names, write.strip())
+        entry = Tracer(db).last_write(place, until, 0).entry
+
+        def is_source(each: ReadDependency) -> bool:
+            if each.written_in != entry or each.entity != place.number:
+                return each.written_in == entry and each.entity in place.inside
+            return not (place.field or "").isidentifier() or each.field.endswith(f".{place.field}")
+
+        return entry, is_source
     known = type(write) is int and abs(write) < 2**63
     rows = db.execute("SELECT number FROM entries WHERE ? IN (number, cell)", (known and write,))
     if not (segments := {number for (number,) in rows}):
@@ -243,9 +255,8 @@ def _check_known(names: list[str], fields: set[str]) -> None:
     known = sorted(fields | {field.split(".")[-1] for field in fields})
     for name in names:
         if name not in known:
-            near = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"Did you mean {near[0]}?" if near else "Name one as field or Class.field."
-            raise UsageError(f"this run has no field {name!r}. {hint}")
+            hint = did_you_mean(str(name), known) or " Name one as field or Class.field."
+            raise UsageError(f"this run has no field {name!r}.{hint}")
 
 
 def _by_size(groups: Iterable[set[str]]) -> list[set[str]]:

@@ -5,32 +5,64 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from townsim.errors import RuntimeLost, TownsimError
-from townsim.kernel import protocol as p
-from townsim.kernel.cell_run import aftermath
-from townsim.kernel.limits import HOOK_TIME_FACTOR, Limits
-from townsim.kernel.redo import Differs
-from townsim.kernel.runner import explain_timeout
-from townsim.runtime.backends import Backend, InlineBackend, Job, Lost
-from townsim.runtime.journal import Journal, Logged, Plan, leaves_a_mark
+import msgspec
+
+from townsim import protocol as p
+from townsim.errors import RuntimeLost, StorageError, TownsimError
+from townsim.kernel.cells.cell import aftermath
+from townsim.kernel.executor import explain_cancel, explain_timeout
+from townsim.kernel.recovery import Differs
+from townsim.protocol.types import HOOK_TIME_FACTOR, Limits
+from townsim.runtime.backends.local import Backend, InlineBackend, Job, Lost
+from townsim.runtime.findings import Findings
+from townsim.storage.journal import (
+    Journal,
+    JournalRecord,
+    RecoveryPlan,
+    leaves_a_mark,
+    warn_of_checkpoint,
+)
 
 log = logging.getLogger("townsim.runtime")
 
 _ATTEMPTS = 3
 _REDO_BATCH = 2_000
-_CELLS = (p.Cell, p.Answer, p.RefCell, p.Reveal, p.Hand)
-_TIMED = (*_CELLS, p.Look, p.Pack)
-_HOOKS = (p.Setup, p.BeginTick, p.Cast, p.Observe, p.Describe, p.Who, p.Step, p.Survey, p.Glance)
+_COLLECT_AFTER = 100
+_CELLS = (p.Cell, p.ResumeCell, p.RefCell, p.Reveal, p.Handoff)
+_TIMED = (*_CELLS, p.RefQuery, p.Pack)
+_HOOKS = (
+    p.Setup,
+    p.BeginTick,
+    p.SelectActors,
+    p.Observe,
+    p.CallRoutines,
+    p.Describe,
+    p.ListCharacters,
+    p.Step,
+    p.EndTick,
+    p.PeekMetrics,
+)
+
+
+_NOT_APPLIED = "The cell was not applied, and can be run again."
+PARTLY_APPLIED = "The cell's work before its last call out is kept, and the rest was not applied."
+_COPIES = " The runtime goes on from its file, with copies of the objects that you injected."
+
+_Listener = Callable[[Sequence[JournalRecord]], None]
 
 
 class _Unusable(Exception):
-    """A plan did not rebuild the kernel."""
+    """The error for a recovery plan that did not rebuild the kernel."""
+
+
+class _Deviates(Exception):
+    """The error for a journal that did not bring back what a later checkpoint holds."""
 
 
 class _LostAgain(Exception):
-    """The kernel was lost while it was being rebuilt."""
+    """The error for a kernel that was lost while it was being rebuilt."""
 
 
 def _unloadable(entry: p.Message, failure: p.Failure) -> str:
@@ -45,7 +77,41 @@ def _unloadable(entry: p.Message, failure: p.Failure) -> str:
     )
 
 
+def _is_redone(record: JournalRecord) -> bool:
+    """The end of a tick is redone to check it. A plan holds an observation only if it matters."""
+    is_look = isinstance(record.entry, p.Observe | p.EndTick) and record.outcome.failure is None
+    return is_look or leaves_a_mark(record)
+
+
+def _split(
+    records: Iterator[JournalRecord], entry: int
+) -> tuple[Iterator[JournalRecord], Iterator[JournalRecord]]:
+    """The records up to an entry, and the rest. The first must be used up before the second."""
+    first_later: list[JournalRecord] = []
+
+    def earlier() -> Iterator[JournalRecord]:
+        for record in records:
+            if record.number > entry:
+                first_later.append(record)
+                return
+            yield record
+
+    return earlier(), itertools.chain(first_later, records)
+
+
+def _is_lone_cell(entries: Sequence[p.AnyEntry]) -> bool:
+    """Whether this is a cell that a caller waits for. A tick's cells are resumed with the tick."""
+    return (
+        len(entries) == 1
+        and isinstance(entries[0], _CELLS)
+        and not isinstance(entries[0], p.Reveal)
+        and not getattr(entries[0], "scheduled", False)
+    )
+
+
 class Engine:
+    """The sequencer of one kernel: it runs entries in order, journals them and recovers."""
+
     def __init__(self, backend: Backend, limits: Limits, journal: Journal) -> None:
         self.backend = backend
         self.limits = limits
@@ -54,81 +120,122 @@ class Engine:
         self.closed = False
         self.pinned: set[int] = set()
         """The entities that the host can name."""
-        self.waiting: dict[int, Logged] = {}
+        self.waiting: dict[int, JournalRecord] = {}
         """The latest segment of each cell that waits for an answer."""
         self.automatic_checkpoints = True
         self._inline = isinstance(backend, InlineBackend)
-        self._journalled = journal.lasting or not self._inline
+        self._journalled = journal.persistent or not self._inline
         self._in_step = False
         """Whether the kernel holds exactly what the journal says."""
         self._suspects: set[int] = set()
         self._unrunnable: set[int] = set()
         """Entries that kill the kernel when they are run again. Only their changes are applied."""
+        self._warned: set[str] = set()
+        self.checkpointed = 0
+        """The entry after which this engine last made a checkpoint."""
         self._work = 0.0
         self._checkpoint_cost = 0.0
+        self._created = 0
+        """New entities since the kernel was last asked to collect."""
 
     def submit(
         self,
         entries: Sequence[p.AnyEntry],
-        listener: Callable[[Sequence[Logged]], None] | None = None,
-    ) -> list[Logged]:
-        """Run entries in order. Each applies once or not at all, whatever befalls the kernel.
+        listener: _Listener | None = None,
+    ) -> list[JournalRecord]:
+        """Run entries in order. Each applies once or not at all, even if the kernel dies.
 
-        `listener` hears of every entry that ran, even if this call is then interrupted.
+        `listener` is told of every entry that ran, even if this call is then interrupted.
         """
         with self.lock:
-            self.start()
-            journal, jobs = self.journal, []
-            for number, entry in enumerate(entries, journal.last_number + 1):
-                jobs.append(job := self._job(number, entry))
-                journal.admit(job.encoded)
-            done: list[Logged] = []
-            began = time.perf_counter()
-
-            def record(outcomes: list[p.Outcome]) -> None:
-                fresh = [
-                    Logged(jobs[i].number, entries[i], jobs[i].encoded, outcome)
-                    for i, outcome in enumerate(outcomes, len(done))
-                ]
-                done.extend(fresh)
-                self._track(fresh)
-                if listener is not None:
-                    listener(fresh)
-                if self._journalled:
-                    self.journal.append(fresh)
-                else:
-                    self.journal.last_number = fresh[-1].number
-
-            self._run(jobs, record)
-            if entries and not isinstance(entries[-1], p.Observe):  # those are never run again
-                self._work += time.perf_counter() - began
+            if self.journal.persistent and _is_lone_cell(entries):
+                done = self._submit_or_undo(entries, listener)
+            else:
+                done = self._submit(entries, listener, contextlib.nullcontext)
             if self.automatic_checkpoints:
+                self._collect_if_due(done)
                 self.checkpoint_if_due()
             return done
 
-    def _track(self, entries: Sequence[Logged]) -> None:
-        for logged in entries:
-            if isinstance(logged.outcome.value, p.CallOut):
-                self.waiting[logged.outcome.value.cell] = logged
-            elif isinstance(logged.entry, p.Answer):
-                self.waiting.pop(logged.entry.cell, None)
+    def _submit_or_undo(
+        self, entries: Sequence[p.AnyEntry], listener: _Listener | None
+    ) -> list[JournalRecord]:
+        """A cell that cannot be stored is undone: the kernel is rebuilt without it."""
+        self.check_open()
+        waiting = dict(self.waiting)
+        try:
+            return self._submit(entries, listener, self.journal.now_or_never)
+        except StorageError as error:
+            self.waiting = waiting
+            verdict = PARTLY_APPLIED if isinstance(entries[0], p.ResumeCell) else _NOT_APPLIED
+            raise StorageError(f"{error} {verdict}{_COPIES * self._inline}") from None
 
-    def ask(self, query: p.Question) -> p.Outcome:
+    def _submit(
+        self,
+        entries: Sequence[p.AnyEntry],
+        listener: _Listener | None,
+        storing: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> list[JournalRecord]:
+        self.start()
+        journal, jobs = self.journal, []
+        for number, entry in enumerate(entries, journal.last_number + 1):
+            jobs.append(job := self._job(number, entry))
+            journal.admit(job.encoded)
+        done: list[JournalRecord] = []
+        began = time.perf_counter()
+
+        def record(outcomes: list[p.Outcome]) -> None:
+            fresh = [
+                JournalRecord(jobs[i].number, entries[i], jobs[i].encoded, outcome)
+                for i, outcome in enumerate(outcomes, len(done))
+            ]
+            done.extend(fresh)
+            self._track(fresh)
+            with storing():
+                if listener is not None:
+                    listener(fresh)
+                if self._journalled:
+                    journal.append(fresh)
+                else:
+                    journal.last_number = fresh[-1].number
+
+        self._run(jobs, record)
+        if entries and not isinstance(entries[-1], p.Observe):  # those are seldom run again
+            self._work += time.perf_counter() - began
+        return done
+
+    def _track(self, entries: Sequence[JournalRecord]) -> None:
+        for record in entries:
+            if isinstance(record.outcome.value, p.CallOut):
+                self.waiting[record.outcome.value.cell] = record
+            elif isinstance(record.entry, p.ResumeCell):
+                self.waiting.pop(record.entry.cell, None)
+
+    def ask(self, query: p.Question | p.Redo) -> p.Outcome:
         with self.lock:
             self.start()
             answers: list[p.Outcome] = []
             self._run([self._job(0, query)], answers.extend)
             return answers[0]
 
+    def _collect_if_due(self, done: Sequence[JournalRecord]) -> None:
+        """Within a tick, a character that the world has dropped may still have its turn."""
+        self._created += sum(len(record.outcome.effects.created) for record in done)
+        if self._created >= _COLLECT_AFTER and done and not self.waiting:
+            entry = done[-1].entry
+            if isinstance(entry, p.BeginTick) or not self.journal.simulation:
+                self._created = 0
+                self.ask(p.Collect(sorted(self.pinned)))
+
     def checkpoint_if_due(self) -> None:
-        """Cheap checkpoints keep a recovery under a second. Dear ones take a tenth of the time."""
+        """Cheap checkpoints keep a recovery under a second. Slow ones take a tenth of the time."""
         cost = self._checkpoint_cost
         left_to_redo = 0.5 - 2 * cost  # restoring one takes twice as long as making it
         if self._journalled and self._work > max(left_to_redo, cost * min(max(2, 6 * cost), 10)):
             self.checkpoint()
 
     def checkpoint_at_rest(self) -> None:
-        """Before closing, so that reopening need run nothing again. It is never worth a wait."""
+        """Checkpoint before closing, so that reopening redoes nothing. Skipped if a cell runs."""
         if self._in_step and self._work and not self.closed and self.lock.acquire(blocking=False):
             try:
                 with contextlib.suppress(TownsimError):
@@ -147,9 +254,15 @@ class Engine:
                 return
             began = time.perf_counter()
             outcome = self.ask(p.Save(sorted(self.pinned)))
-            self._work = 0.0
+            if outcome.value is None and outcome.failure is None:
+                return  # not at this point of a tick
+            self._work, self.checkpointed = 0.0, self.journal.last_number
             if isinstance(outcome.value, p.Snapshot):
-                self.journal.checkpoint(outcome.value)
+                try:
+                    with self.journal.now_or_never():
+                        self.journal.checkpoint(outcome.value)
+                except StorageError as error:  # the entries before it are safe without it
+                    log.warning("No checkpoint could be made: %s", error)
             elif outcome.failure is not None:
                 log.warning("No checkpoint could be made: %s", outcome.failure.message)
             self._checkpoint_cost = time.perf_counter() - began
@@ -180,6 +293,7 @@ class Engine:
             fresh, recorded = outcomes[recorded:], len(outcomes)
             if fresh:
                 record(fresh)
+                self._warn_once(text for outcome in fresh for text in outcome.warnings)
 
         while jobs:
             self.start()
@@ -193,7 +307,7 @@ class Engine:
                 alone = losses > 0 and len(batch) == 1
                 losses += lost is not None
                 if lost is not None and len(outcomes) < len(batch):
-                    failure = self._verdict(batch[len(outcomes)], lost, losses, alone=alone)
+                    failure = self._failure_for(batch[len(outcomes)], lost, losses, alone=alone)
                     if failure is not None:
                         outcomes.append(p.Outcome(failure))
                         losses = 0
@@ -202,12 +316,18 @@ class Engine:
             self._in_step = lost is None
             jobs = jobs[len(outcomes) :]
 
-    def _verdict(self, job: Job, lost: Lost, losses: int, *, alone: bool) -> p.Failure | None:
+    def _warn_once(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            if text not in self._warned:
+                self._warned.add(text)
+                log.warning("%s", text)
+
+    def _failure_for(self, job: Job, lost: Lost, losses: int, *, alone: bool) -> p.Failure | None:
         """Why the job that was next fails; None if it should be sent again."""
         is_cell = isinstance(job.message, _CELLS)
         began = alone if lost.began is None else lost.began
         if lost.overran:
-            failure = explain_timeout(job.seconds or 0)
+            failure = explain_cancel() if lost.cancelled else explain_timeout(job.seconds or 0)
         elif began and (is_cell or losses >= _ATTEMPTS):
             message = f"Stopped: the kernel died while this ran ({lost.cause}), and was restored."
             failure = p.Failure("KernelDied", message, stopped=True)
@@ -215,9 +335,11 @@ class Engine:
             raise RuntimeLost(f"the kernel does not stay up: {lost.cause}")
         else:
             return None
-        if isinstance(job.message, p.Cell | p.Answer):
-            called_out = isinstance(job.message, p.Answer)
-            failure.message += f" {aftermath(stopped=True, called_out=called_out)}"
+        if isinstance(job.message, p.Cell | p.ResumeCell):
+            called_out = isinstance(job.message, p.ResumeCell)
+            waiting = self.waiting.get(getattr(job.message, "cell", 0))
+            final = getattr(waiting.outcome.value, "final", "") if waiting else ""
+            failure.message += f" {aftermath(stopped=True, called_out=called_out, final=final)}"
         return failure
 
     def start(self) -> None:
@@ -228,12 +350,21 @@ class Engine:
         problem = ""
         for _ in range(_ATTEMPTS + 2):
             try:
+                passed_over: list[str] = []
                 for plan in self.journal.plans():
                     try:
-                        self._rebuild(plan)
+                        findings = self._rebuild(plan)
+                    except _Deviates:
+                        continue
                     except _Unusable as error:
                         problem = problem or str(error)
+                        passed_over.extend([str(error)] * (plan.snapshot is not None))
                     else:
+                        for cause in dict.fromkeys(passed_over):
+                            warn_of_checkpoint(cause)
+                        self._warn_once(findings.warnings)
+                        for text in findings.texts():
+                            log.warning("%s", text)
                         self._in_step = True
                         return
                 break
@@ -241,51 +372,72 @@ class Engine:
                 problem = str(error)
         raise RuntimeLost(f"the runtime could not be restored: {problem}")
 
-    def _rebuild(self, plan: Plan) -> None:
+    def _rebuild(self, plan: RecoveryPlan) -> Findings:
+        """Returns all that differs from the record."""
         self.backend.restart()
+        replacements = (x.number for x in plan.definitions if getattr(x.entry, "replaces", False))
+        findings = Findings(max(replacements, default=0), self.journal.rules)
         jobs = [self._job(x.number, p.decode_entry(x.encoded)) for x in plan.definitions]
         for job, outcome in zip(jobs, self._must_run(jobs), strict=True):
             if outcome.failure is not None:
                 raise _Unusable(_unloadable(job.message, outcome.failure))
+            findings.warnings.extend(outcome.warnings)
         if plan.snapshot is not None:
-            [outcome] = self._must_run([self._job(0, p.Restore(plan.snapshot))])
-            if outcome.failure is not None:
-                raise _Unusable(outcome.failure.message)
-            for session, name in plan.snapshot.lost:
-                where = f"{name} of session {session}" if session else name
-                log.warning("The runtime was restored without %s, which could not be saved.", where)
-        tail = filter(leaves_a_mark, plan.tail)
-        while batch := list(itertools.islice(tail, _REDO_BATCH)):
-            self._redo(batch)
+            self._restore(plan.snapshot, plan.entry, findings)
+        tail: Iterator[JournalRecord] = filter(_is_redone, plan.tail)
+        if plan.check is not None:
+            entry, digests = plan.check
+            earlier, later = _split(tail, entry)
+            self._redo_all(earlier, findings)
+            if findings.entries or self._verify(digests, findings).variables:
+                raise _Deviates
+            tail = later
+        self._redo_all(tail, findings)
+        if self.journal.last_number:
+            self._verify(p.Digests(), findings, last=True)
+        return findings
 
-    def _redo(self, entries: Sequence[Logged]) -> None:
-        jobs = []
+    def _restore(self, snapshot: p.Snapshot, entry: int, findings: Findings) -> None:
+        findings.note_snapshot(snapshot)
+        if not findings.has_same_code(entry):  # which may rightly restore an object otherwise
+            snapshot = msgspec.structs.replace(snapshot, exact=False, digests=None)
+        [outcome] = self._must_run([self._job(0, p.Restore(snapshot))])
+        if outcome.failure is not None:
+            raise _Unusable(outcome.failure.message)
+        findings.warnings.extend(outcome.warnings)
+        if snapshot.digests is not None:
+            differing = self._verify(snapshot.digests, findings)
+            findings.note_digests(entry, differing, snapshot.doubts)
+
+    def _verify(self, digests: p.Digests, findings: Findings, *, last: bool = False) -> p.Digests:
+        [outcome] = self._must_run([self._job(0, p.Verify(digests, last))])
+        findings.warnings.extend(outcome.warnings)
+        return outcome.digests or p.Digests()
+
+    def _redo_all(self, entries: Iterator[JournalRecord], findings: Findings) -> None:
+        while batch := list(itertools.islice(entries, _REDO_BATCH)):
+            self._redo(batch, findings)
+
+    def _redo(self, entries: Sequence[JournalRecord], findings: Findings) -> None:
+        jobs, ran = [], []
         self._track(entries)
-        for logged in entries:
-            was = logged.outcome
+        for record in entries:
+            was = record.outcome
             waited = p.CallOut(0, []) if isinstance(was.value, p.CallOut) else None
-            recorded = p.Outcome(was.failure, effects=was.effects, value=waited)
-            run = logged.number not in self._unrunnable and not (
+            recorded = p.Outcome(
+                was.failure, effects=was.effects, value=waited, digests=was.digests
+            )
+            run = record.number not in self._unrunnable and not (
                 was.failure and was.failure.stopped
             )
+            ran.append(run)
             jobs.append(
-                self._job(logged.number, p.Redo(p.decode_entry(logged.encoded), recorded, run))
+                self._job(record.number, p.Redo(p.decode_entry(record.encoded), recorded, run))
             )
-        for logged, outcome in zip(entries, self._must_run(jobs), strict=True):
-            failure = outcome.failure
-            if failure is not None and failure.kind == Differs.__name__:
-                raise _Unusable(failure.message)
-            if failure and not outcome.finished and isinstance(logged.entry, p.Inject | p.Hand):
-                name = (logged.entry.to if isinstance(logged.entry, p.Hand) else logged.entry).name
-                log.warning("The runtime was restored without %s: %s", name, failure.message)
-            elif not outcome.finished:
-                log.warning(
-                    "Entry %d (%s) gave another result while the runtime was restored%s. "
-                    "Entities have the first result; variables and plain objects may not.",
-                    logged.number,
-                    type(logged.entry).__name__,
-                    f" ({failure.message})" if failure else "",
-                )
+        for record, outcome, run in zip(entries, self._must_run(jobs), ran, strict=True):
+            if outcome.failure is not None and outcome.failure.kind == Differs.__name__:
+                raise _Unusable(outcome.failure.message)
+            findings.note_redone(record, outcome, ran=run)
 
     def _must_run(self, jobs: list[Job]) -> list[p.Outcome]:
         outcomes: list[p.Outcome] = []

@@ -10,22 +10,22 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from townsim.errors import UsageError
-from townsim.kernel.offers import variable_for
+from townsim.protocol.names import variable_for
 
 if TYPE_CHECKING:
-    from townsim.kernel.protocol import Found
-    from townsim.runtime.link import Link
+    from townsim.protocol import RefValue
+    from townsim.runtime.client import KernelClient
 
 
 @dataclass(frozen=True)
 class Address:
-    """Where an object is: an entity, a name or a call's result, and the steps from there."""
+    """The location of an object: an entity, a name or a call's result, and steps from there."""
 
-    link: Link
+    client: KernelClient
     root: tuple[Any, ...]
     label: str
     steps: tuple[tuple[str, Any], ...] = ()
-    keeper: object = None
+    handle: object = None
     """A call's result is kept in the runtime for as long as this object lives."""
     class_name: str | None = None
     """Known only for an entity."""
@@ -33,26 +33,30 @@ class Address:
     def then(self, kind: str, key: Any) -> Address:
         return replace(self, steps=(*self.steps, (kind, key)), class_name=None)
 
-    def value(self, found: Found) -> Any:
+    def value(self, found: RefValue) -> Any:
         """What the user gets for what is at this address."""
         if found.kind == "scalar":
-            return self.link.cargo.scalar(found)
+            return self.client.marshaller.scalar(found)
         return Ref(self.anchored(found))
 
-    def anchored(self, found: Found) -> Address:
+    def anchored(self, found: RefValue) -> Address:
         """An entity is held by its number, so that its Ref follows it wherever it moves."""
         if found.kind == "entity":
-            self.link.pinned.add(found.number)
-            return Address(self.link, ("entity", found.number), found.label, class_name=found.value)
+            self.client.pinned.add(found.number)
+            return Address(
+                self.client, ("entity", found.number), found.label, class_name=found.value
+            )
         if found.kind == "kept":
-            return Address(self.link, ("kept", found.number), "result", (), self.link.keep(found))
+            return Address(
+                self.client, ("kept", found.number), "result", (), self.client.keep(found)
+            )
         return self
 
     def get(self) -> Any:
-        return self.value(self.link.look("value", self))
+        return self.value(self.client.look("value", self))
 
     def ask(self, question: str, other: Any = None) -> Any:
-        return self.value(self.link.look(question, self, other))
+        return self.value(self.client.look(question, self, other))
 
 
 class _Statement:
@@ -83,7 +87,7 @@ class _Statement:
         return name
 
     def run(self, source: str) -> Any:
-        return self.address.value(self.address.link.run(source, self.values))
+        return self.address.value(self.address.client.run(source, self.values))
 
 
 def _same_root(left: Any, right: Any) -> bool:
@@ -93,7 +97,7 @@ def _same_root(left: Any, right: Any) -> bool:
 def _same_place(left: Address, right: Address) -> bool:
     """Keys are compared by identity, since `==` on an array or a Ref is no simple question."""
     return (
-        left.link is right.link
+        left.client is right.client
         and left.root == right.root
         and [(kind, id(key)) for kind, key in left.steps]
         == [(kind, id(key)) for kind, key in right.steps]
@@ -156,7 +160,7 @@ class Ref:
         address = address_of(self)
         if address.class_name is not None:
             with suppress(UsageError):  # a class that only the kernel can import
-                return address.link.cargo.entity_class(address.class_name)
+                return address.client.marshaller.entity_class(address.class_name)
         return Ref
 
     def __getattr__(self, name: str) -> Any:
@@ -196,7 +200,7 @@ class Ref:
 
     def __iter__(self) -> Iterator[Any]:
         address = address_of(self)
-        found = address.link.look("items", address)
+        found = address.client.look("items", address)
         return iter([address.then(found.kind, i).value(x) for i, x in enumerate(found.items)])
 
     def __len__(self) -> int:
@@ -212,7 +216,7 @@ class Ref:
         mine = address_of(self)
         if type(other) is Ref:
             theirs = address_of(other)
-            if theirs.link is not mine.link:
+            if theirs.client is not mine.client:
                 return False
             if mine.root[0] == theirs.root[0] == "entity" and not (mine.steps or theirs.steps):
                 return mine.root == theirs.root
@@ -229,11 +233,11 @@ class Ref:
 
     def __dir__(self) -> list[str]:
         address = address_of(self)
-        return [str(item.value) for item in address.link.look("dir", address).items]
+        return [str(item.value) for item in address.client.look("dir", address).items]
 
     def __repr__(self) -> str:
         address = address_of(self)
-        if address.link.closed:
+        if address.client.closed:
             return f"<Ref to {_Statement(address).text(address)}, in a closed runtime>"
         return str(address.ask("repr"))
 

@@ -1,80 +1,134 @@
-"""Refuses files, sockets, processes and new code while objects from a kernel are rebuilt.
+"""Lets a caller follow and cancel a blocking call: by Ctrl-C, or from another thread."""
 
-A `__setstate__` that reopens `self.path` is harmless until a kernel chooses the path.
-"""
-
-import gc
-import os
-import sys
+import signal
 import threading
-from functools import cache
-from types import FrameType
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from typing import Any, TypeVar
 
-_EFFECTS = (
-    *("open", "os.", "shutil.", "tempfile.", "mmap.", "sqlite3.", "ctypes.", "socket."),
-    *("subprocess.", "pty.", "webbrowser.", "_thread.start", "_posixsubprocess."),
-    *("exec", "compile", "code.", "function.", "marshal.", "pickle."),
-)
-_watches: dict[int, "Watch"] = {}
+from townsim import protocol as p
+
+T = TypeVar("T")
+
+POLL = 0.05
+"""Seconds between looks at a watch."""
+_TICK_HOOKS = (p.BeginTick, p.SelectActors, p.Observe, p.Reveal, p.Step, p.EndTick)
+# The functions of `signal` spend ten times as long on turning handlers into members of an enum.
+_signal = import_module("_signal")
+
+
+class Interrupted(KeyboardInterrupt):
+    """Raised in a call that has been cancelled, which then cleans up as it does after Ctrl-C."""
 
 
 class Watch:
-    """Covers this thread, from `start` to `stop`."""
+    """The link between a thread that blocks and whoever waits for it.
 
-    def __init__(self) -> None:
-        self.refused = ""
-        """The first effect that was tried, even if the code then caught the error."""
-        self.on = False
-        self._collecting = self._closed = False
+    The thread finds it with `current_watch`, and looks at it wherever it waits.
+    """
 
-    def start(self) -> None:
-        if not (self.on or self._closed):
-            _install()
-            # Or the finalizer of some unrelated object could be refused.
-            self.on, self._collecting = True, gc.isenabled()
-            gc.disable()
-            _watches[threading.get_ident()] = self
+    def __init__(self, *, streams: bool = False) -> None:
+        self.streams = streams
+        """Whether to collect what a cell prints, as it comes."""
+        self.cancelled = False
+        self.wake: Callable[[], object] | None = None
+        """Set by a wait that would not notice a cancellation by itself."""
+        self.output: deque[str] = deque()
 
-    def stop(self) -> None:
-        if self.on:
-            self.on = False
-            _watches.pop(threading.get_ident(), None)
-            if self._collecting:
-                gc.enable()
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function under this watch."""
+        outer, _thread.watch = _thread.watch, self
+        try:
+            return function(*args)
+        finally:
+            _thread.watch = outer
 
-    def close(self) -> None:
-        self.stop()
-        self._closed = True
+    def cancel(self) -> None:
+        self.cancelled = True
+        if (wake := self.wake) is not None:
+            wake()
 
+    def check(self) -> None:
+        """Raise if the call is cancelled, but only once, so that its clean-up can run."""
+        if self.cancelled:
+            self.cancelled = False
+            raise Interrupted
 
-@cache
-def _install() -> None:
-    """A hook cannot be removed, so a program that gets only plain data is spared this one."""
-    sys.addaudithook(_hear)
-
-
-def _hear(event: str, args: tuple[Any, ...]) -> None:
-    if _watches and event.startswith(_EFFECTS):
-        watch = _watches.get(threading.get_ident())
-        if watch is not None and not (event == "open" and _is_zone(*args)) and not _importing():
-            watch.refused = watch.refused or event
-            raise PermissionError(f"{event} is refused while an object is retrieved")
+    def take_output(self) -> str:
+        return "".join([self.output.popleft() for _ in range(len(self.output))])
 
 
-def _is_zone(path: Any, mode: Any, flags: int) -> bool:
-    return (
-        isinstance(path, str)
-        and not flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
-        and "zoneinfo" in os.path.normpath(path).split(os.sep)
-    )
+class _Thread(threading.local):
+    """What each thread has of its own."""
+
+    watch: Watch | None = None
 
 
-def _importing() -> bool:
-    """Whether an import has begun since the watch did. The program itself may be in one."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != "townsim.runtime.cargo":
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
-            return True
-        frame = frame.f_back
-    return False
+_thread = _Thread()
+
+
+def current_watch() -> Watch | None:
+    return _thread.watch
+
+
+def check_cancelled() -> None:
+    if _thread.watch is not None:
+        _thread.watch.check()
+
+
+def is_of_a_tick(message: p.Message) -> bool:
+    """Whether a cancellation leaves this off the record, so that its tick can be resumed."""
+    return isinstance(message, _TICK_HOOKS) or getattr(message, "scheduled", False)
+
+
+def is_lone_cell(messages: Sequence[p.Message]) -> bool:
+    """Whether this is one cell that a caller waits for. If cancelled, it is recorded as stopped."""
+    is_cell = len(messages) == 1 and isinstance(messages[0], p.Cell | p.ResumeCell | p.RefCell)
+    return is_cell and not is_of_a_tick(messages[0])
+
+
+def holding(lock: "threading.RLock") -> AbstractContextManager[object]:
+    """Hold a lock. The wait for it can be cancelled."""
+    return lock if _thread.watch is None else _held(lock, _thread.watch)
+
+
+@contextmanager
+def _held(lock: "threading.RLock", watch: Watch) -> Iterator[None]:
+    watch.check()
+    while not lock.acquire(timeout=POLL):
+        watch.check()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def deferring_ctrl_c(function: Callable[[], None]) -> None:
+    """Call a function so that Ctrl-C cancels its cell, and is raised once that is on record.
+
+    A second Ctrl-C is raised at once. A program's own handler is left alone.
+    """
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or _signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    ):
+        return function()
+    watch, pressed = Watch(), False
+
+    def on_ctrl_c(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        _signal.signal(signal.SIGINT, signal.default_int_handler)
+        watch.cancel()
+
+    _signal.signal(signal.SIGINT, on_ctrl_c)
+    try:
+        watch.run(function)
+    except Interrupted:
+        pass
+    finally:
+        _signal.signal(signal.SIGINT, signal.default_int_handler)
+    if pressed:
+        raise KeyboardInterrupt

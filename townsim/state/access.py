@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from townsim.errors import Refused
-from townsim.state.rights import Rights, authority, current
-from townsim.state.schema import schema_of
-from townsim.state.storage import Record
-from townsim.state.store import refuse_undone
+from townsim.state.disguise import no_attribute
+from townsim.state.records import Box, EntityBase, Record, Tracked, node_of, refuse_undone
+from townsim.state.rights import WORLD, Rights, authority, current, run_as
+from townsim.state.schema import schema_of, shown_class
 
 if TYPE_CHECKING:
     from townsim.state.transaction import Transaction
 
 
 def check_read(record: Record, field: str, private: bool) -> None:
-    """Refuse the read or note it. The record is in a store."""
+    """Refuse the read of a field, or record it. The entity must be in a store."""
     if record.undone:
         raise refuse_undone(record)
     txn = current.get()
@@ -26,15 +26,58 @@ def check_read(record: Record, field: str, private: bool) -> None:
         return
     if private:
         rights = authority(txn)
-        if not rights.trusted and rights.me is not record.entity:
-            raise Refused(f"{record.kind}.{field} of {record.label} is private.")
+        if not rights.trusted:
+            if not may_see(txn, rights.me, record, field):
+                raise _unseen(record, field)
+            if rights is txn.opener and rights.me is not record.entity:
+                txn.seen.add((record, field))
+        elif not (txn.is_trusted or txn.read_only) and _holds_objects(record.values.get(field)):
+            _note_sight(txn, record, field)  # which can change without a write to the field
         if txn.secrets is not None:
             value = record.values.get(field)
-            txn.secrets[record, id(value)] = value
+            txn.secrets[record, field, id(value)] = value
     if txn.recording and (key := (record, field)) not in txn.reads and key not in txn.touched:
-        stamp = record.writers.get(field)
-        if stamp is not None:
-            txn.reads[key] = stamp
+        writer = record.writers.get(field)
+        if writer is not None:
+            txn.reads[key] = writer
+
+
+def may_see(txn: Transaction, viewer: EntityBase | None, record: Record, field: str) -> bool:
+    """Whether a character, or a session that has none, may now read a private field."""
+    schema = schema_of(type(record.entity))
+    if viewer is record.entity:
+        return field not in schema.hidden
+    if viewer is None or field not in schema.opened:
+        return False
+    rule = schema.opened[field].visible_to
+    assert rule is not None
+    txn.settle()
+    outer = txn.caller, txn.secrets
+    try:
+        txn.caller, txn.secrets = viewer, None
+        with txn.looking("a visible_to rule"):
+            return run_as(txn, WORLD, lambda: bool(rule(record.entity, viewer)))
+    except Exception as error:
+        # The rule sees private fields, so its error is for the world's author alone.
+        txn.warn(
+            f"The visible_to rule of {record.kind}.{field} raised {type(error).__name__}: "
+            f"{error}. The viewer was not shown the field."
+        )
+        return False
+    finally:
+        txn.caller, txn.secrets = outer
+
+
+def _unseen(record: Record, field: str) -> Exception:
+    schema = schema_of(type(record.entity))
+    if field in schema.opened:
+        return Refused(f"{record.kind}.{field} of {record.label} is not visible to you now.")
+    if field not in schema.hidden:
+        return Refused(f"{record.kind}.{field} of {record.label} is private.")
+    if not authority(None).trusted:
+        return no_attribute(record.entity, field)
+    # No agent's code is running, so this is a hook, and its author reads the error.
+    return Refused(f"{record.kind}.{field} is hidden. To read it here, mark the method with @view.")
 
 
 def check_write(record: Record, field: str) -> Transaction:
@@ -42,8 +85,22 @@ def check_write(record: Record, field: str) -> Transaction:
     txn = open_transaction(record, field)
     rights = authority(txn)
     if not rights.trusted:
-        raise Refused(f"you cannot set {record.kind}.{field} directly. {offer(rights, record)}")
+        raise Refused(f"you cannot set {record.kind}.{field} directly. {advice(rights, record)}")
+    if not txn.is_trusted:
+        _note_sight(txn, record, field)
     return txn
+
+
+def _note_sight(txn: Transaction, record: Record, field: str) -> None:
+    """Note whether the session sees a field before it changes, as a change tells its old value."""
+    me = txn.opener.me
+    is_opened = field in schema_of(type(record.entity)).opened
+    if is_opened and me is not record.entity and (record, field) not in txn.in_sight:
+        txn.in_sight[record, field] = record in txn.created or may_see(txn, me, record, field)
+
+
+def _holds_objects(value: object) -> bool:
+    return type(value) is Box or (isinstance(value, Tracked) and node_of(value).boxed)
 
 
 def open_transaction(record: Record, field: str = "") -> Transaction:
@@ -66,17 +123,17 @@ def open_transaction(record: Record, field: str = "") -> Transaction:
 def require_trust(what: str) -> Rights:
     rights = authority(current.get())
     if not rights.trusted:
-        raise Refused(f"you cannot {what}. {offer(rights)}")
+        raise Refused(f"you cannot {what}. {advice(rights)}")
     return rights
 
 
-def offer(rights: Rights, record: Record | None = None) -> str:
-    """What to do instead."""
+def advice(rights: Rights, record: Record | None = None) -> str:
+    """Advice for a refused session: the actions that it can use instead."""
     parts = []
     if rights.me is not None and (own := schema_of(type(rights.me)).actions):
         parts.append(f"Your actions: {', '.join(action.usage for action in own.values())}.")
     if record is not None and record.entity is not rights.me:
-        schema = schema_of(type(record.entity))
+        schema = schema_of(shown_class(type(record.entity)))
         if schema.actions and not schema.is_character:
             usages = ", ".join(action.usage for action in schema.actions.values())
             parts.append(f"{record.kind}'s actions: {usages}.")

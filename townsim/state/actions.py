@@ -1,28 +1,49 @@
-"""`@action`, `@law` and `caller()`: how a world lets itself be changed."""
+"""`@action`, `@view`, `@law` and `caller()`: how a world lets itself be changed and seen.
+
+An action that a session calls gets sanitised arguments and the world's rights. If it raises, its
+changes are undone and the private values that it read are masked in the error.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from enum import Enum
+from functools import cache, partial
+from itertools import islice
 from types import MappingProxyType, MethodType
 from typing import Any, ClassVar, Literal, Protocol, TypeVar, overload
 
 from townsim.errors import Refused, WorldError
-from townsim.state.access import offer, open_transaction
-from townsim.state.arguments import TypeCheck, type_text
-from townsim.state.containers import plain
-from townsim.state.handover import handed_over
-from townsim.state.ordering import OrderedSet
+from townsim.state.access import advice, may_see, open_transaction
+from townsim.state.arguments import TypeCheck, UnknownName, sanitised, type_text, with_characters
+from townsim.state.containers.types import plain
+from townsim.state.disguise import is_asked_by_agent, no_attribute
+from townsim.state.encoding import is_numpy_number, is_scalar, valid_text
+from townsim.state.entity import brief
+from townsim.state.objects.copying import independent
+from townsim.state.objects.fields import without_private_objects
+from townsim.state.objects.statics import with_statics
+from townsim.state.objects.strategies import walk
+from townsim.state.ordered_set import OrderedSet
+from townsim.state.records import EntityBase, Record, is_entity, record_of
 from townsim.state.rights import WORLD, Rights, authority, current, run_as
 from townsim.state.schema import Declaration, Once, resolve_hint, schema_of, settle
-from townsim.state.secrecy import without_secrets
-from townsim.state.storage import EntityBase, Record, is_entity, record_of
+from townsim.state.sight import character_kinds, characters_in_sight, leaves_of
 from townsim.state.transaction import Transaction
+from townsim.util import signature_of
+
+MAX_VALUES = 10_000
+"""How many values of one private field are masked in an action's error."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 E = TypeVar("E", bound=EntityBase)
 Condition = Callable[[Any], object]
 Options = Mapping[str, Callable[[Any], Iterable[Any]]]
+Secrets = dict[tuple[Record, str, int], Any]
+Check = Callable[[Transaction], None]
 
 _NAMES = ("__name__", "__qualname__", "__doc__")
 _STARS: dict[object, str] = {
@@ -31,19 +52,28 @@ _STARS: dict[object, str] = {
 }
 
 
+class Supervisor(Protocol):
+    """The kernel's part in each action that a session calls."""
+
+    is_final: bool
+    """Whether the running action is final, or has called one that is."""
+
+    def run(
+        self, txn: Transaction, action: Action, body: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Call `body` with empty `Secrets`, a `Check` for its end, and the arguments."""
+
+
+supervising: ContextVar[Supervisor | None] = ContextVar("townsim_supervisor", default=None)
+
+
 class _WrongCaller(Refused):
-    """`caller(kind)` met another kind."""
-
-
-class MoveLog(Protocol):
-    """Watches the actions that a session calls itself."""
-
-    def starting(self, move: list[Any]) -> None: ...
-
-    def made(self) -> None: ...
+    """The refusal that `caller(kind)` raises when the caller is of another class."""
 
 
 class _Method(Declaration):
+    """The base of actions and laws: a declaration that wraps a method."""
+
     function: Callable[..., Any]
     name: str
     owner: type
@@ -56,7 +86,7 @@ class _Method(Declaration):
             inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
         ):
             raise WorldError(f"{function.__qualname__} must run to its end: no async, no yield.")
-        if not inspect.signature(function).parameters:
+        if not signature_of(function).parameters:
             raise WorldError(f"{function.__qualname__} needs self as its first parameter.")
         settle(self, function=function, name=function.__name__, __wrapped__=function)
         settle(self, **{name: getattr(function, name) for name in _NAMES})
@@ -82,6 +112,8 @@ class _Method(Declaration):
 
 
 class Law(_Method):
+    """A method marked with `@law`, which must return True."""
+
     role = "laws"
     every: str
     _saved = (*_Method._saved, "every")
@@ -89,7 +121,7 @@ class Law(_Method):
     def __init__(self, function: Callable[..., Any], every: str) -> None:
         super().__init__(function)
         try:
-            inspect.signature(function).bind(None)
+            signature_of(function).bind(None)
         except TypeError:
             raise WorldError(f"the law {function.__qualname__} must take only self.") from None
         settle(self, every=every)
@@ -100,24 +132,50 @@ class Law(_Method):
 
 
 class Action(_Method):
+    """A method marked with `@action`, which a session may call to change the world."""
+
     role = "actions"
+    title: ClassVar[str] = "an action"
     when: Condition | None
     options: Options
+    final = False
+    answers = False
+    any_final: ClassVar[bool] = False
+    """Whether this process has a final action. Only then must every cell be able to wait."""
     # The hints go along evaluated: the names in them may exist only where the class was made.
     _saved = (*_Method._saved, "when", "options", "hints")
 
-    def __init__(self, function: Callable[..., Any], when: Condition | None, options: Options):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        when: Condition | None,
+        options: Options,
+        final: bool = False,
+        answers: bool = False,
+    ) -> None:
         super().__init__(function)
-        settle(self, when=when, options=MappingProxyType(dict(options)))
+        flags = {"final": final, "answers": answers}
+        self.__setstate__({"when": when, "options": MappingProxyType(dict(options)), **flags})
+        for name in (name for name, flag in flags.items() if type(flag) is not bool):
+            raise WorldError(f"{name}= of {self.name} must be True or False.")
         if when is not None and not callable(when):
             raise WorldError(f"when= of {self.name} must be a function of the entity.")
         for name in options.keys() - self.signature.parameters.keys():
             raise WorldError(f"options= names {name}, which is no parameter of {self.name}.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Left out if false, so that a class keeps the fingerprint under which it was stored.
+        return super().__getstate__() | {x: True for x in ("final", "answers") if getattr(self, x)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.final:
+            Action.any_final = True
+
     @Once
     def signature(self) -> inspect.Signature:
-        """Without `self`."""
-        whole = inspect.signature(self.function)
+        """The method's signature without `self`."""
+        whole = signature_of(self.function)
         return whole.replace(parameters=list(whole.parameters.values())[1:])
 
     @Once
@@ -146,10 +204,13 @@ class Action(_Method):
 
     @property
     def typed_usage(self) -> str:
-        return signature_text(self.name, self.signature, self.hints)
+        signature = self.signature
+        if self.answers:  # the agent is told the text, and its code gets nothing
+            signature = signature.replace(return_annotation=None)
+        return signature_text(self.name, signature, self.hints)
 
     def is_open(self, txn: Transaction, entity: EntityBase) -> bool:
-        """Whether to offer it to the transaction's session."""
+        """Whether this action is available to the transaction's session now."""
         outer = txn.caller
         try:
             txn.caller = txn.rights.me
@@ -167,29 +228,59 @@ class Action(_Method):
 
     def __call__(self, entity: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_entity(entity) or not issubclass(type(entity), self.owner):
-            raise TypeError(f"{self.name} is an action of {self.owner.__name__}")
+            raise TypeError(f"{self.name} is {self.title} of {self.owner.__name__}")
         record = record_of(entity)
         if record.store is None:
             return self.function(entity, *args, **kwargs)
-        txn = open_transaction(record)
+        return self._in_runtime(open_transaction(record), record, args, kwargs)
+
+    def _in_runtime(
+        self, txn: Transaction, record: Record, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        entity = record.entity
         rights = authority(txn)
         if rights is WORLD:
             return self._atomically(txn, entity, args, kwargs)
-        if not rights.trusted:
-            self._check_rights(rights, record)
-        args, kwargs = self._checked(txn, rights, args, kwargs)
+        if not rights.trusted and (declared := self._permitted(rights, record)) is not self:
+            return declared(entity, *args, **kwargs)
+        return self.perform(txn, rights, entity, args, kwargs)
+
+    def perform(
+        self,
+        txn: Transaction,
+        rights: Rights,
+        entity: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Run it for a session or the orchestrator, which has the right to."""
+        args, kwargs = self._checked(txn, rights, entity, args, kwargs)
+        supervisor = supervising.get()
+        if supervisor is None or txn.secrets is not None:  # an action has called the session's code
+            return self._for_session({}, None, txn, rights, entity, args, kwargs)
+        return supervisor.run(txn, self, self._for_session, txn, rights, entity, args, kwargs)
+
+    def _for_session(
+        self,
+        secrets: Secrets,
+        check: Check | None,
+        txn: Transaction,
+        rights: Rights,
+        entity: EntityBase,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
         outer = txn.caller, txn.secrets, txn.moves
-        secrets: dict[tuple[Record, int], Any] = {}
         try:
             txn.caller, txn.secrets, txn.moves = rights.me, secrets, None
             if outer[2] is not None:
                 outer[2].starting([entity, self.name, args, kwargs])
             if rights.trusted:
-                result = self._atomically(txn, entity, args, kwargs)
+                result = self._atomically(txn, entity, args, kwargs, check)
             else:
                 held = txn.copies.set_aside()
                 try:
-                    result = self._atomically(txn, entity, args, kwargs, copy_result=True)
+                    result = self._atomically(txn, entity, args, kwargs, check, copy_result=True)
                 finally:
                     txn.copies.take_back(held)
             if outer[2] is not None:
@@ -197,7 +288,9 @@ class Action(_Method):
             return result
         except Exception as error:
             shown = (
-                error if rights.trusted else without_secrets(error, secrets, rights, [args, kwargs])
+                error
+                if rights.trusted
+                else without_secrets(error, _unseen(txn, secrets, rights), rights, [args, kwargs])
             )
             if shown is error:
                 raise
@@ -205,22 +298,35 @@ class Action(_Method):
             txn.caller, txn.secrets, txn.moves = outer
         raise shown  # out here, so that the original is not its context
 
-    def _check_rights(self, rights: Rights, record: Record) -> None:
+    def _permitted(self, rights: Rights, record: Record) -> Action:
+        """The class's own action, of which a variable restored from a checkpoint holds a copy."""
         schema = schema_of(type(record.entity))
         if schema.is_character and rights.me is not record.entity:
-            raise Refused(f"only {record.label} can use its action {self.name}. {offer(rights)}")
-        if schema.actions.get(self.name) is not self:
-            raise Refused(f"a {record.kind} has its own {self.name}. {offer(rights, record)}")
+            what = f"{self.role[:-1]} {self.name}"
+            raise Refused(f"only {record.label} can use its {what}. {advice(rights)}")
+        declared: Action | None = getattr(schema, self.role).get(self.name)
+        if declared is None or (
+            declared is not self and declared is not vars(self.owner).get(self.name)
+        ):
+            raise Refused(f"a {record.kind} has its own {self.name}. {advice(rights, record)}")
+        return declared
 
     def _checked(
-        self, txn: Transaction, rights: Rights, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        txn: Transaction,
+        rights: Rights,
+        entity: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if not kwargs and self.in_order is not None and len(args) == len(self.in_order):
             values = []
             for place, (name, check) in enumerate(self.in_order):
                 try:
-                    value = handed_over(args[place], txn, rights)
-                    values.append(value if type(value) is check.hint else check(value))
+                    value = sanitised(args[place], txn, rights)
+                    if type(value) is not check.hint:
+                        value = self._fitted(name, txn, rights, entity, value)
+                    values.append(value)
                 except TypeError as error:
                     raise TypeError(f"{self.usage}: {name} {error}") from None
             return tuple(values), kwargs
@@ -229,18 +335,44 @@ class Action(_Method):
         except TypeError as error:
             raise TypeError(f"{self.typed_usage}: {error}") from None
         for name, given in bound.arguments.items():
-            kind, check = self.signature.parameters[name].kind, self.checks[name]
+            kind = self.signature.parameters[name].kind
+            fit = partial(self._fitted, name, txn, rights, entity)
             try:
-                value = handed_over(given, txn, rights)
+                value = sanitised(given, txn, rights)
                 if kind is inspect.Parameter.VAR_POSITIONAL:
-                    bound.arguments[name] = tuple(map(check, value))
+                    bound.arguments[name] = tuple(map(fit, value))
                 elif kind is inspect.Parameter.VAR_KEYWORD:
-                    bound.arguments[name] = {key: check(item) for key, item in value.items()}
+                    bound.arguments[name] = {key: fit(item) for key, item in value.items()}
                 else:
-                    bound.arguments[name] = check(value)
+                    bound.arguments[name] = fit(value)
             except TypeError as error:
                 raise TypeError(f"{self.usage}: {name} {error}") from None
         return bound.args, bound.kwargs
+
+    def _fitted(self, name: str, txn: Transaction, rights: Rights, entity: Any, value: Any) -> Any:
+        """The argument as its annotation wants it. An agent's may name characters."""
+        check = self.checks[name]
+        try:
+            return check(value)
+        except TypeError as error:
+            if rights.trusted or txn.store.format == 1 or not character_kinds(check.hint):
+                raise
+            misfit = str(error)
+
+        @cache
+        def characters() -> list[Record]:
+            listed: list[Any] = []
+            if name in self.options and self.is_open(txn, entity):
+                with txn.looking("an action's options"):
+                    listed = run_as(txn, WORLD, lambda: list(self.options[name](entity)))
+            offered = map(record_of, filter(is_entity, listed))
+            return list(dict.fromkeys([*offered, *characters_in_sight(txn, rights, entity)]))
+
+        txn.settle()
+        try:
+            return check(with_characters(value, check.hint, characters))
+        except UnknownName as error:
+            raise TypeError(f"{misfit}. {error}") from None
 
     def _atomically(
         self,
@@ -248,25 +380,137 @@ class Action(_Method):
         entity: EntityBase,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        check: Check | None = None,
         *,
         copy_result: bool = False,
     ) -> Any:
         """Undo a failed action at once, or catching its error would keep half of it."""
-        txn.copies.flush()
+        txn.settle()
         if self.when is not None and not self._is_allowed(txn, entity):
             raise Refused(f"{self.usage} is not possible now.")
+        if txn.store.format > 1:
+            owners: tuple[Any, ...] = type(entity), type(txn.store.world)
+            for code in with_statics(self.function, *owners):
+                txn.store.objects.reach.statics(code)
         savepoint = txn.savepoint()
         try:
             result = run_as(txn, WORLD, self.function, entity, *args, **kwargs)
-            txn.copies.flush()
+            txn.settle(trusted=True)
+            if copy_result:
+                result = self._answered(txn, result)
             if copy_result and result is not None:
-                result = run_as(txn, WORLD, plain, result, OrderedSet)
+                result = run_as(txn, WORLD, _for_a_session, result, txn)
+            if self.final and (supervisor := supervising.get()) is not None:
+                supervisor.is_final = True
+            if check is not None:
+                check(txn)
         except BaseException:
             txn.roll_back(savepoint)
             if not copy_result:
                 txn.copies.spoil()
             raise
         return result
+
+    def _answered(self, txn: Transaction, result: Any) -> Any:
+        """Take the action's answer for the agent. Returned as well, it would be shown twice."""
+        if not self.answers or result is None:
+            txn.is_answered = False
+            return result
+        if not isinstance(result, str):
+            raise WorldError(f"{self.name} answers, so it must return text, not {brief(result)}.")
+        txn.undo.append((txn.answers.__delitem__, slice(len(txn.answers), None)))
+        txn.answers.append(valid_text(str(result)))
+        return None
+
+
+class View(Action):
+    """A method marked with `@view`: an action that may only read."""
+
+    role = "views"
+    title = "a view"
+
+    @Once
+    def returns(self) -> Any:
+        """The return annotation evaluated, or as written if it cannot be."""
+        written, scope = self.signature.return_annotation, inspect.unwrap(self.function).__globals__
+        try:
+            return resolve_hint(written, self.owner, self.name, scope)
+        except WorldError:
+            return written
+
+    def __call__(self, entity: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_entity(entity) or not issubclass(type(entity), self.owner):
+            raise TypeError(f"{self.name} is a view of {self.owner.__name__}")
+        if self.name[0] == "_" and is_asked_by_agent():
+            raise no_attribute(entity, self.name)
+        txn, record = current.get(), record_of(entity)
+        if txn is None or txn.store is not record.store or txn.closed:
+            return self.function(entity, *args, **kwargs)
+        return self._in_runtime(txn, record, args, kwargs)
+
+    def perform(
+        self,
+        txn: Transaction,
+        rights: Rights,
+        entity: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """It is no move, and there is nothing in it to undo, so it needs no supervisor."""
+        args, kwargs = self._checked(txn, rights, entity, args, kwargs)
+        moves = txn.moves
+        try:
+            txn.moves = None
+            return self._for_session({}, None, txn, rights, entity, args, kwargs)
+        finally:
+            txn.moves = moves
+
+    def _atomically(
+        self,
+        txn: Transaction,
+        entity: EntityBase,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        check: Check | None = None,
+        *,
+        copy_result: bool = False,
+    ) -> Any:
+        def look() -> Any:
+            result = self.function(entity, *args, **kwargs)
+            # A generator would run later, with the rights of whoever went through it.
+            result = plain(list(result) if isinstance(result, Iterator) else result, OrderedSet)
+            if is_scalar(result) or is_entity(result):
+                return result
+            try:
+                return independent(result, filter(is_entity, walk([result]).values()))
+            except TypeError as error:
+                raise WorldError(f"the result of {self.name} cannot be copied: {error}") from None
+
+        txn.settle()
+        with txn.looking(f"the view {self.name}", recorded=True):
+            result = run_as(txn, WORLD, look)
+            # It is not refused, since the change may be no more than a cached property.
+            for node in txn.store.objects.watched:
+                has_caches = getattr(node.layout.attributes, "unrecorded", None)
+                if node.root is not None and not has_caches and node.differs():
+                    txn.warn(
+                        f"The view {self.owner.__name__}.{self.name} changed {node.root.label}. "
+                        "That was undone, as a view may only read."
+                    )
+        return result
+
+
+def _unseen(txn: Transaction, secrets: Secrets, rights: Rights) -> list[Any]:
+    """The values that an action read in private, and that its caller may not see."""
+    return [
+        value
+        for (record, field, _), value in secrets.items()
+        if not may_see(txn, rights.me, record, field)
+    ]
+
+
+def _for_a_session(result: Any, txn: Transaction) -> Any:
+    return without_private_objects(plain(result, OrderedSet), txn.store)
 
 
 def signature_text(name: str, signature: inspect.Signature, hints: Mapping[str, Any]) -> str:
@@ -291,19 +535,56 @@ def signature_text(name: str, signature: inspect.Signature, hints: Mapping[str, 
 def action(function: F, /) -> F: ...
 @overload
 def action(
-    *, when: Condition | None = None, options: Options | None = None
+    *,
+    when: Condition | None = None,
+    options: Options | None = None,
+    final: bool = False,
+    answers: bool = False,
 ) -> Callable[[F], F]: ...
 def action(
-    function: Any = None, /, *, when: Condition | None = None, options: Options | None = None
+    function: Any = None,
+    /,
+    *,
+    when: Condition | None = None,
+    options: Options | None = None,
+    final: bool = False,
+    answers: bool = False,
 ) -> Any:
     """Mark a method as a way for agents to change the world. It happens whole or not at all.
 
     `when(self)` must hold for the action to be offered or allowed. `options` maps a parameter to a
     function of `self` that lists the values worth offering in the `choice` interface.
+
+    A `final` action commits when it returns, with all that the cell did before it, so that no later
+    failure of the cell undoes it. Use it where the caller learns its luck or a secret.
+
+    With `answers`, the action returns text, such as "You liked it.", which the agent is told in
+    place of a list of changes.
+
+    Where a parameter wants a character, an agent may give the name of one that it can see.
     """
     if function is None:
-        return lambda method: Action(method, when, options or {})
-    return Action(function, when, options or {})
+        return lambda method: Action(method, when, options or {}, final, answers)
+    return Action(function, when, options or {}, final, answers)
+
+
+@overload
+def view(function: F, /) -> F: ...
+@overload
+def view(*, options: Options | None = None) -> Callable[[F], F]: ...
+def view(function: Any = None, /, *, options: Options | None = None) -> Any:
+    """Mark a method that shows an agent something. It has the world's rights, and may only read.
+
+    Cells and `observe()` may call it, and it knows its `caller()`. What it returns is a copy, in
+    which entities stay themselves. It is offered in prompts, in menus and as a tool, unless its
+    name starts with an underscore, which keeps it for the world's own methods. A character's views,
+    like its actions, are for itself alone. `options` is as for `@action`.
+
+    `observe()`, `instructions()` and `routine()` can be views too, so as to read hidden fields.
+    """
+    if function is None:
+        return lambda method: View(method, None, options or {})
+    return View(function, None, options or {})
 
 
 @overload
@@ -326,7 +607,7 @@ def caller() -> Any: ...
 @overload
 def caller(kind: type[E]) -> E: ...
 def caller(kind: Any = None) -> Any:
-    """Inside an action, the character whose agent asked for it.
+    """Inside an action or a view, the character whose agent asked for it.
 
     None for the orchestrator, and for any other session that has no character. With a class,
     any other caller is refused.
@@ -336,3 +617,51 @@ def caller(kind: Any = None) -> Any:
     if kind is not None and not isinstance(asking, kind):
         raise _WrongCaller(f"only a {kind.__name__} can do this.")
     return asking
+
+
+def without_secrets(error: Exception, secrets: list[Any], rights: Rights, given: Any) -> Exception:
+    """The error, or a copy in which the values that the action read in private are masked.
+
+    The caller's name and what it passed in are left alone: masking a guess would confirm it.
+    """
+    text = str(error)
+    hidden = {
+        form
+        for value in secrets
+        for form in islice(_spellings(value), MAX_VALUES)
+        if form and form in text
+    } - set(_spellings([rights.me, given]))
+    if not hidden:
+        return error
+    choices = "|".join(map(re.escape, sorted(hidden, key=len, reverse=True)))
+    masked = re.sub(rf"(?<![\w.])(?:{choices})(?:\.0+)?(?!\w|\.\d)", "<private>", text)
+    if masked == text:
+        return error
+    kind: type[Exception] = next(
+        base
+        for base in type(error).__mro__
+        if issubclass(base, Exception) and base.__module__ in ("builtins", "townsim.errors")
+    )
+    return (ValueError if issubclass(kind, UnicodeError | ExceptionGroup) else kind)(masked)
+
+
+def _spellings(value: Any) -> Iterator[str]:
+    """The ways in which the scalars inside a value are likely to be written."""
+    for leaf in leaves_of(value, items=1000):
+        yield from _forms(record_of(leaf).label if is_entity(leaf) else leaf)
+
+
+def _forms(value: Any) -> Iterator[str]:
+    if is_numpy_number(value):
+        value = value.item()
+    if isinstance(value, Enum):
+        yield from (str(value), value.name, *_spellings(value.value))
+    elif type(value) is str:
+        yield from (value, repr(value)[1:-1])
+    elif type(value) is float:
+        yield from (repr(value), f"{value:g}", f"{value:.1f}", f"{value:.2f}")
+    elif type(value) is int:
+        if value.bit_length() < 1000:
+            yield from (str(value), f"{value:,}")
+    elif value is not None and type(value) is not bool:
+        yield str(value)

@@ -12,7 +12,7 @@ from townsim.state.rights import CELL_MODULE
 
 
 class Catalog:
-    """Maps classes and functions to `module:qualname` and back.
+    """A map from classes and functions to `module:qualname`, and back.
 
     What cannot be imported by that name (from `__main__`, a notebook or inside a function) is
     *listed* here instead. A catalog that `grows` lists such things as it meets them.

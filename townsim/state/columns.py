@@ -19,7 +19,9 @@ _KINDS: dict[Any, tuple[str, ...]] = {
 
 
 class Columns:
-    """Write `Annotated[pd.DataFrame, Columns("id", price=float)]`. Other columns are allowed.
+    """The columns that a DataFrame must have.
+
+    Write `Annotated[pd.DataFrame, Columns("id", price=float)]`. Other columns are allowed.
 
     A name alone asks only that the column be there. A mapping serves names that hold spaces. A type
     is bool, int, float (any number), str, datetime, timedelta, or a dtype's name.

@@ -6,9 +6,9 @@ from enum import Flag
 from typing import Any
 
 from townsim.errors import UsageError
-from townsim.state.ordering import OrderedSet
-from townsim.state.scalars import READERS
-from townsim.state.storage import Encoded
+from townsim.state.encoding import READERS
+from townsim.state.ordered_set import OrderedSet
+from townsim.state.records import Encoded
 
 _UNFINISHED = object()
 
@@ -19,7 +19,7 @@ def tag_of(encoded: dict[str, Any]) -> str | None:
 
 
 class _Reader:
-    """What both readers share: scalars, containers and references within a box."""
+    """The base of both decoders. It reads scalars, containers and references within a box."""
 
     def __init__(self, entity: Callable[[int], Any]) -> None:
         self.entity = entity
@@ -98,7 +98,7 @@ def _array(dtype: str, shape: list[int], data: str) -> Any:
 
 
 class Decoder(_Reader):
-    """Rebuilds objects. Like unpickling, this calls whatever `resolve` hands out."""
+    """A decoder that rebuilds objects. Like unpickling, it calls whatever `resolve` returns."""
 
     def __init__(
         self,
@@ -177,8 +177,9 @@ def _set_state(value: Any, state: Any) -> None:
 
 
 class PlainDecoder(_Reader):
-    """Gives data only: an enum as its member's name, a record or an object as a dict, an array as
-    lists. The data has no cycles, so it can be compared and printed.
+    """A decoder that gives plain data, which has no cycles and so can be compared and printed.
+
+    An enum becomes its member's name, a record or an object a dict, and an array lists.
     """
 
     def __init__(self, entity: Callable[[int], Any]) -> None:
@@ -214,6 +215,16 @@ class PlainDecoder(_Reader):
 
     def _read_named(self, name: str) -> Any:
         return name
+
+    def _read_opaque(self, text: str) -> Any:
+        return f"<{text}>"
+
+    def _read_ref(self, number: int) -> Any:
+        return f"<object #{-number}>"
+
+    def _read_frame(self, parts: dict[str, Any]) -> Any:
+        names = map(self._key, parts["columns"])
+        return dict(zip(names, map(self._all, parts["data"]), strict=True))
 
     def _read_enum(self, parts: list[Any]) -> Any:
         return self.decode(parts[1])

@@ -1,28 +1,36 @@
 """Writes field values as tagged JSON: the form of changes, state hashes and checkpoints.
 
-Unlike a pickle, the result is the same in every process and can be read without running code.
-Its version is the run file's format.
+Unlike a pickle, the result is the same in every process and can be read without running code. The
+encoding is part of the run file's format.
 """
 
+import base64
 import copyreg
 import dataclasses
 import datetime as dt
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
 from enum import Enum, Flag
+from fractions import Fraction
 from functools import cached_property, lru_cache
 from math import isfinite
+from pathlib import PosixPath, PurePosixPath
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import msgspec
 
 from townsim.errors import Refused
+from townsim.released_names import released_name
 from townsim.state.catalog import Catalog
-from townsim.state.ordering import OrderedSet, age, in_order
-from townsim.state.scalars import CODECS, has_known_zone, is_numpy_number, to_base64, valid_text
-from townsim.state.storage import Box, Encoded, EntityBase, Tracked, node_of
+from townsim.state.generators import generator_name
+from townsim.state.ordered_set import OrderedSet, age, in_order
+from townsim.state.records import Box, Encoded, EntityBase, Tracked, node_of
+from townsim.state.rights import current
 
 MAX_BOX_DEPTH = 100
 """How deep the parts of a boxed object may nest. An object and its attributes are two levels."""
@@ -30,16 +38,121 @@ MAX_BOX_DEPTH = 100
 to_json = msgspec.json.Encoder().encode
 
 
+REFERENCE = re.compile(rb'\{"\$ref":(-\d+)')
 _MENTION = re.compile(rb'\{"\$entity":(-?\d+)')
 _CONTAINERS = (list, dict, set, OrderedSet)
 
 
+class Codec(NamedTuple):
+    """The tag, writer and reader of one scalar type."""
+
+    tag: str
+    write: Callable[[Any], Encoded]
+    read: Callable[[Encoded], Any]
+
+
+def has_known_zone(moment: dt.datetime | dt.time) -> bool:
+    zone = moment.tzinfo
+    return zone is None or type(zone) is dt.timezone or (type(zone) is ZoneInfo and bool(zone.key))
+
+
+def _write_moment(moment: dt.datetime | dt.time) -> Encoded:
+    """ISO text, or that with what it leaves out: a zone's key, the fold, an offset's name."""
+    zone = moment.tzinfo
+    key = zone.key if isinstance(zone, ZoneInfo) else None
+    named = isinstance(zone, dt.timezone) and str(zone) != str(dt.timezone(zone.utcoffset(None)))
+    if not (key or moment.fold or named):
+        return moment.isoformat()
+    return [moment.isoformat(), key, moment.fold, valid_text(str(zone)) if named else None]
+
+
+def _moment_reader(kind: type[dt.datetime] | type[dt.time]) -> Callable[[Encoded], Any]:
+    def read(data: Encoded) -> Any:
+        if isinstance(data, str):
+            return kind.fromisoformat(data)
+        text, key, fold, name = data
+        moment = kind.fromisoformat(text)
+        zone = ZoneInfo(key) if key else moment.tzinfo
+        if name is not None:
+            zone = dt.timezone(moment.utcoffset() or dt.timedelta(), name)
+        return moment.replace(tzinfo=zone, fold=fold)
+
+    return read
+
+
+def _write_whole(*numbers: int) -> Encoded:
+    """Hexadecimal beyond 64 bits, where JSON readers differ and decimal text has a limit."""
+    return [number if -(2**63) <= number < 2**63 else hex(number) for number in numbers]
+
+
+def _whole_reader(kind: Callable[..., Any]) -> Callable[[Encoded], Any]:
+    return lambda numbers: kind(*(int(n, 16) if type(n) is str else n for n in numbers))
+
+
+def to_base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+CODECS: dict[type, Codec] = {
+    # The first three serve only what JSON cannot hold: beyond 64 bits, not finite, not Unicode.
+    int: Codec("$int", hex, lambda text: int(text, 16)),
+    float: Codec("$float", repr, float),
+    str: Codec(
+        "$str",
+        lambda text: to_base64(text.encode(errors="surrogatepass")),
+        lambda text: base64.b64decode(text).decode(errors="surrogatepass"),
+    ),
+    bytes: Codec("$bytes", to_base64, base64.b64decode),
+    complex: Codec("$complex", repr, complex),
+    range: Codec("$range", lambda r: _write_whole(r.start, r.stop, r.step), _whole_reader(range)),
+    Decimal: Codec("$decimal", str, Decimal),
+    Fraction: Codec(
+        "$fraction", lambda f: _write_whole(*f.as_integer_ratio()), _whole_reader(Fraction)
+    ),
+    UUID: Codec("$uuid", str, UUID),
+    PosixPath: Codec("$path", str, PosixPath),
+    PurePosixPath: Codec("$purepath", str, PurePosixPath),
+    dt.date: Codec("$date", dt.date.isoformat, dt.date.fromisoformat),
+    dt.time: Codec("$time", _write_moment, _moment_reader(dt.time)),
+    dt.datetime: Codec("$datetime", _write_moment, _moment_reader(dt.datetime)),
+    dt.timedelta: Codec(
+        "$timedelta",
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda parts: dt.timedelta(*parts),
+    ),
+}
+READERS = {codec.tag: codec.read for codec in CODECS.values()}
+SCALAR_TYPES = frozenset({type(None), bool, *CODECS})
+PRIMITIVE_TYPES = frozenset({type(None), bool, int, float, str})
+"""The scalars that a field can store without a closer look."""
+
+
+def is_numpy_number(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return (
+        numpy is not None
+        and isinstance(value, numpy.generic)
+        and value.dtype.kind in "biufcU"
+        and type(value.item()) in SCALAR_TYPES
+    )
+
+
+def is_scalar(value: object) -> bool:
+    kind = type(value)
+    return kind in SCALAR_TYPES or issubclass(kind, Enum) or is_numpy_number(value)
+
+
+def valid_text(text: str) -> str:
+    """The text with any lone surrogate spelled out, so that it can be written as UTF-8."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
 class Untrackable(Refused, TypeError):
-    """A value cannot be kept in a field, because it could not be saved and restored."""
+    """The refusal of a value that a field could not save and restore."""
 
 
 def same(left: Encoded, right: Encoded) -> bool:
-    """Stricter than `==`, which takes 1 for True and ignores the order of keys."""
+    """Whether two encoded values are identical. `==` would take 1 for True and ignore key order."""
     return bool(left == right) and to_json(left) == to_json(right)
 
 
@@ -49,14 +162,32 @@ def record_fields(value: Any) -> dict[str, Any] | None:
     names, is_tuple = _record_shape(kind)
     if names is None:
         return None
-    fields = (
-        dict(zip(names, value, strict=True)) if is_tuple else {x: getattr(value, x) for x in names}
-    )
+    try:
+        values = value if is_tuple else [getattr(value, name) for name in names]
+    except AttributeError:  # it was pickled before its class gained a field
+        return None
+    fields = dict(zip(names, values, strict=True))
     state = getattr(value, "__dict__", None)
     if state and (is_tuple or state.keys() != fields.keys()):
         extra = _own_state(kind, state).keys()
-        return fields if not extra or (not is_tuple and extra <= fields.keys()) else None
+        if extra and (is_tuple or not extra <= fields.keys()):
+            return None
+    for name, default in _added_fields(kind):
+        if fields[name] == default:
+            del fields[name]
     return fields
+
+
+def added_field(default: Any, *, repr: bool = True) -> Any:
+    """A field that a released dataclass has gained. It is not encoded while it has its default, so
+    a stored run that holds such a value keeps its hashes."""
+    return dataclasses.field(default=default, repr=repr, metadata={added_field: True})
+
+
+@lru_cache(maxsize=1024)
+def _added_fields(kind: Any) -> tuple[tuple[str, Any], ...]:
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return tuple((each.name, each.default) for each in fields if added_field in each.metadata)
 
 
 @lru_cache(maxsize=1024)
@@ -78,7 +209,10 @@ def _own_state(kind: type, state: dict[Any, Any]) -> dict[Any, Any]:
 
 
 class Encoder:
-    """`number_of` gives each entity its number, and so also learns which entities were met."""
+    """A writer of values in the tagged encoding.
+
+    `number_of` gives each entity its number, and so also learns which entities were met.
+    """
 
     def __init__(self, catalog: Catalog, number_of: Callable[[EntityBase], int]) -> None:
         self.catalog = catalog
@@ -158,13 +292,17 @@ class Encoder:
         if issubclass(type(value), Tracked):
             value = value.copy()
         if type(value) in _CONTAINERS:
-            return self._container(type(value), value)
+            return self._container(value.__class__, value)
         return self._object(value)
 
     def _other(self, value: Any) -> Encoded:
         kind = type(value)
         if kind in _CONTAINERS:
-            return self._container(kind, value) if self._seen is None else self._shared(value)
+            return (
+                self._container(value.__class__, value)
+                if self._seen is None
+                else self._shared(value)
+            )
         if kind is tuple:
             return {"$tuple": self._all(value)}
         if kind is frozenset:
@@ -186,19 +324,24 @@ class Encoder:
         numpy = sys.modules.get("numpy")
         if numpy is not None and kind is numpy.ndarray and value.dtype.kind in "biufcmMSU":
             return {"$array": [value.dtype.str, list(value.shape), to_base64(value.tobytes())]}
+        if name := generator_name(value):
+            txn = current.get()
+            if txn is None or txn.store.format > 1:  # the hashes of format 1 are those of a copy
+                return {"$object": {"class": kind.__name__, "global": name}}
         try:
             reducer = copyreg.dispatch_table.get(kind)
             recipe = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception as error:
             raise Untrackable(f"a {kind.__name__} cannot be saved ({error})") from None
+        label = released_name(kind.__module__, kind.__name__)[1]
         if isinstance(recipe, str):
             module = getattr(value, "__module__", None) or kind.__module__
-            return {"$object": {"class": kind.__name__, "global": f"{module}:{recipe}"}}
+            return {"$object": {"class": label, "global": _as_released(f"{module}:{recipe}")}}
         make, args, *rest = recipe
         state, items, pairs, setter = (*rest, None, None, None, None)[:4]
         if setter is not None:
             raise Untrackable(f"a {kind.__name__} cannot be saved (it has a state setter)")
-        parts = {"class": kind.__name__, "make": self.encode(make), "args": self._all(args)}
+        parts = {"class": label, "make": self.encode(make), "args": self._all(args)}
         if state is not None:
             parts["state"] = self.encode(_own_state(kind, state) if type(state) is dict else state)
         if items is not None:
@@ -215,7 +358,13 @@ class Encoder:
                 f"{thing.__name__} cannot be saved by name: it is a lambda or an inner function, "
                 "or a cell defined it"
             )
-        return name
+        return _as_released(name)
+
+
+@lru_cache(maxsize=1024)
+def _as_released(name: str) -> str:
+    module, _, qualname = name.partition(":")
+    return ":".join(released_name(module, qualname))
 
 
 def _is_module_function(value: Any) -> bool:
@@ -226,3 +375,8 @@ def entities_in(encoded: Encoded) -> list[int]:
     """The numbers of the entities that an encoded value mentions, in order."""
     # JSON escapes the quotes inside text, and a key that starts with $ is always a tag.
     return list(map(int, _MENTION.findall(to_json(encoded))))
+
+
+def objects_in(encoded: Encoded) -> list[int]:
+    """The numbers of the tracked objects that an encoded value refers to, in order."""
+    return list(map(int, REFERENCE.findall(to_json(encoded))))

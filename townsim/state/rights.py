@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from townsim.state.storage import EntityBase
+from townsim.state.records import EntityBase
 
 if TYPE_CHECKING:
     from townsim.state.transaction import Transaction
@@ -25,7 +25,7 @@ current: ContextVar[Transaction | None] = ContextVar("townsim_transaction", defa
 
 @dataclass(eq=False, slots=True)
 class Rights:
-    """Who acts. Trusted code reads private fields and writes any field."""
+    """The identity and permissions of running code. Trusted code reads and writes any field."""
 
     name: str
     me: EntityBase | None = None
@@ -45,6 +45,16 @@ _authors: dict[int, tuple[Rights, dict[str, Any]]] = {}
 def claim(its_builtins: dict[str, Any], rights: Rights) -> None:
     """From now on, code that runs with these builtins runs with these rights."""
     _authors[id(its_builtins)] = (rights, its_builtins)
+
+
+def unheld(its_builtins: dict[str, Any]) -> Callable[[], object]:
+    """Let these builtins be collected, while their finalizers run with no one's rights.
+
+    The result ends the claim, and must be called before any other session's code runs.
+    """
+    key = id(its_builtins)
+    _authors[key] = (Rights("nobody"), {})
+    return lambda: _authors.pop(key, None)
 
 
 def disclaim(its_builtins: dict[str, Any]) -> None:
@@ -77,6 +87,12 @@ def authority(txn: Transaction | None) -> Rights:
             return author[0]
         frame = frame.f_back
     return HOST if txn is None else txn.rights
+
+
+def is_agents_frame(frame: FrameType) -> bool:
+    """Whether an untrusted session wrote this frame's own code."""
+    author = frame.f_builtins is not _PLAIN and _authors.get(id(frame.f_builtins))
+    return bool(author and not author[0].trusted)
 
 
 def has_author(value: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import typing
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -13,14 +14,14 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from townsim.errors import Refused, WorldError
 
 if TYPE_CHECKING:
-    from townsim.state.actions import Action, Law
+    from townsim.state.actions import Action, Law, View
     from townsim.state.fields import Field
 
 T = TypeVar("T")
 
 
 class Declaration:
-    """A field, action or law. Cells can reach these through the class, so they are frozen."""
+    """A field, action, view or law. Cells can reach these through the class, so they are frozen."""
 
     role: ClassVar[str]
 
@@ -35,13 +36,34 @@ class Declaration:
         return MappingProxyType({})
 
 
+class Disguised(type):
+    """The mark on the metaclass of a class that agents take for its base."""
+
+    root: ClassVar[type]
+    """`Entity`, which tells such a base from a mixin."""
+
+
+def shown_class(cls: type) -> type:
+    """The class as agents know it."""
+    if not isinstance(cls, Disguised):
+        return cls
+    entities = (base for base in cls.__mro__ if issubclass(base, Disguised.root))
+    return next(base for base in entities if not isinstance(base, Disguised))
+
+
+def true_name(cls: type) -> str:
+    """The name under which a class was declared, whoever asks."""
+    return cls.__qualname__.rpartition(".")[2] if isinstance(cls, Disguised) else cls.__name__
+
+
 def settle(declaration: Declaration, **values: Any) -> None:
+    """Set attributes of a declaration, which refuses ordinary assignment."""
     for name, value in values.items():
         object.__setattr__(declaration, name, value)
 
 
 class Once(Generic[T]):
-    """`cached_property` for a declaration, which hides the `__dict__` that that one needs."""
+    """A `cached_property` for declarations, which hide the `__dict__` that the usual one needs."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self.compute = compute
@@ -56,12 +78,20 @@ class Once(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class Schema:
+    """The fields, actions and laws of one entity class, with those that it inherits."""
+
     fields: Mapping[str, Field]
+    stored: Mapping[str, Field]
+    """The fields, and the marks that townsim itself may put on an entity, which no one is shown."""
     actions: Mapping[str, Action]
     laws: tuple[Law, ...]
     tick_laws: tuple[Law, ...]
     is_character: bool
     private: frozenset[str]
+    views: Mapping[str, View]
+    opened: Mapping[str, Field]
+    """The private fields that have a `visible_to`."""
+    hidden: frozenset[str]
 
 
 _schemas: dict[type, Schema] = {}
@@ -95,18 +125,22 @@ def schema_of(cls: type) -> Schema:
         members: dict[str, Any] = {}
         for base in reversed(cls.__mro__):
             members.update(vars(base))
-        found: dict[str, dict[str, Any]] = {"fields": {}, "actions": {}, "laws": {}}
+        found: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, member in members.items():
             if isinstance(member, Declaration):
                 found[member.role][name] = member
         laws = found["laws"].values()
         schema = _schemas[cls] = Schema(
             fields=MappingProxyType(found["fields"]),
+            stored=MappingProxyType(found["fields"] | found["marks"]),
             actions=MappingProxyType(found["actions"]),
             laws=tuple(law for law in laws if law.every == "change"),
             tick_laws=tuple(law for law in laws if law.every == "tick"),
             is_character=members.get("_is_character", False),
             private=frozenset(name for name, field in found["fields"].items() if field.private),
+            views=MappingProxyType(found["views"]),
+            opened=MappingProxyType({k: f for k, f in found["fields"].items() if f.visible_to}),
+            hidden=frozenset(name for name, field in found["fields"].items() if field.hidden),
         )
     return schema
 
@@ -123,16 +157,16 @@ def resolve_hint(hint: Any, owner: type, where: str, scope: dict[str, Any] | Non
         scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     prefix = owner.__qualname__.rpartition(".")[0]
     known = list(_classes.items())
-    names = {cls.__name__: cls for _, cls in known if cls.__name__ not in scope}
+    names = {true_name(cls): cls for _, cls in known if true_name(cls) not in scope}
     names.update(
-        (cls.__name__, cls)
+        (true_name(cls), cls)
         for (module, path), cls in known
         if module == owner.__module__
         and path.rpartition(".")[0] == prefix
-        and (prefix or cls.__name__ not in scope)
+        and (prefix or true_name(cls) not in scope)
     )
     names.update(_neighbours.get(owner, {}))
-    names[owner.__name__] = owner
+    names[true_name(owner)] = owner
 
     def holder() -> None: ...
 

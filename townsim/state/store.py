@@ -1,52 +1,76 @@
-"""The numbered entities of one runtime, which of them are in the world, and its hash."""
+"""The table of one runtime's entities, and their state hash."""
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from townsim.errors import Refused
 from townsim.state.catalog import Catalog
+from townsim.state.census import Census
 from townsim.state.decoding import Decoder
-from townsim.state.encoding import Encoder, Untrackable, entities_in, same, to_json
+from townsim.state.digests import LARGE, LONG, Chunks, TextDigests, digest_of
+from townsim.state.encoding import (
+    REFERENCE,
+    Encoder,
+    Untrackable,
+    entities_in,
+    objects_in,
+    same,
+    to_json,
+)
+from townsim.state.objects.recording import ObjectEncoder
+from townsim.state.objects.tracker import Tracker
+from townsim.state.records import (
+    Encoded,
+    EntityBase,
+    Node,
+    Record,
+    Tracked,
+    node_of,
+    record_of,
+    refuse_undone,
+)
 from townsim.state.rights import Rights, current, run_as
 from townsim.state.schema import schema_of
-from townsim.state.storage import Encoded, EntityBase, Record, record_of
 
-_NOBODY = Rights("nobody")
+NOBODY = Rights("nobody")
 
 
-class Summary(NamedTuple):
-    """What is remembered of an entity until it changes."""
+class EntityDigest(NamedTuple):
+    """An entity's hash and its links to others, cached until it changes."""
 
     digest: bytes
     links: dict[str, list[int]]
     """The entities that each field refers to, for the fields that refer to any."""
 
 
-def refuse_undone(record: Record) -> Refused:
-    return Refused(
-        f"this {record.kind} does not exist: the code that created it was undone. Create it again."
-    )
-
-
 class Store:
-    def __init__(self, catalog: Catalog, *, in_host: bool) -> None:
+    """The entities of one runtime, by number."""
+
+    def __init__(self, catalog: Catalog, *, in_host: bool, format: int, room: int) -> None:
         self.catalog = catalog
+        self.format = format
+        """The run file format whose rules apply: a run keeps those under which it began."""
         self.in_host = in_host
         """Whether the user's own program holds these very objects, and may look at them."""
         self.records: dict[int, Record] = {}
         self.next_number = 1
+        self.objects = Tracker(room)
+        """The plain objects that names and fields lead to. `room` is what may be saved of them."""
         self.world: EntityBase | None = None
-        self.version = 0
-        """Goes up with every commit that may change which entities lead to which."""
+        self.censuses: list[Census] = []
+        self.has_final_action = False
+        """Whether any entity that it has held has a final action."""
+        self._classes: set[type] = set()
 
     def add(self, record: Record, number: int | None = None) -> None:
         record.number = self.next_number if number is None else number
         record.store = self
         self.records[record.number] = record
         self.next_number = max(self.next_number, record.number + 1)
+        if (cls := type(record.entity)) not in self._classes:
+            self.has_final_action |= any(x.final for x in schema_of(cls).actions.values())
+            self._classes.add(cls)
 
     def entity(self, number: int) -> EntityBase:
         return self.records[number].entity
@@ -77,7 +101,7 @@ class Store:
             return decode(encoded)
         # An object says itself how it is rebuilt, and it may have come from a session.
         with txn.looking("an object that is being restored"):
-            return run_as(txn, _NOBODY, decode, encoded)
+            return run_as(txn, NOBODY, decode, encoded)
 
     def box(self, value: Any) -> Encoded:
         return self.settled(self.encoder().box(value), type(value))
@@ -103,32 +127,117 @@ class Store:
         encode = self.encoder().encode
         return {name: encode(value) for name, value in record.values.items()}
 
-    def summary(self, record: Record) -> Summary:
+    def note_change(self, record: Record) -> None:
+        """Forget an entity's digest. Without one, it is already stale in each census."""
+        if record.summary is not None:
+            record.summary = None
+            for census in self.censuses:
+                if record.number in census.members:
+                    census.stale.add(record.number)
+
+    def summary(self, record: Record) -> EntityDigest:
         if record.summary is None:
-            fields = sorted(self.fields_of(record).items())
+            if self.format > 1:
+                fields, hidden = _HashingEncoder(self, record).fields()
+            else:
+                fields, hidden = sorted(self.fields_of(record).items()), {}
             text = to_json([record.number, record.kind, fields])
             links = {
                 name: found
                 for name, value in fields
                 if type(value) in (list, dict) and (found := entities_in(value))
             }
-            record.summary = Summary(hashlib.blake2b(text, digest_size=16).digest(), links)
+            if b'{"$ref":' in text:
+                text = self.with_digests(text)
+                for name, value in fields:
+                    if found := self.links_through(objects_in(value)):
+                        links[name] = [*links.get(name, ()), *found]
+            for name, found in hidden.items():
+                links[name] = [*links.get(name, ()), *found]
+            record.summary = EntityDigest(digest_of(text), links)
         return record.summary
 
-    def reachable(self, roots: Iterable[EntityBase], *, public: bool = False) -> list[Record]:
-        """The entities that fields, or only public ones, lead to from the roots; oldest first."""
+    def with_digests(self, text: bytes) -> bytes:
+        """Encoded text with each tracked object's hash in place of its number."""
+        return REFERENCE.sub(lambda ref: self.digest(int(ref[1]))[0].encode(), text)
+
+    def links_through(self, objects: list[int]) -> list[int]:
+        return [entity for number in objects for entity in self.digest(number)[1]]
+
+    def digest(self, number: int) -> tuple[str, tuple[int, ...]]:
+        """A tracked object's hash, and the entities in it."""
+        node = self.objects.heap.numbered.get(number)
+        if node is None:  # it has not been committed yet
+            return "", ()
+        if node.digest is None:
+            with self.objects.paused():
+                return ObjectEncoder(self).digest(node)
+        return node.digest
+
+    def reachable(self, roots: Iterable[EntityBase]) -> list[Record]:
+        """The entities that fields lead to from the roots; oldest first."""
         found = {record_of(root).number for root in roots}
         pending = list(found)
         while pending:
             record = self.records[pending.pop()]
-            for name, numbers in self.summary(record).links.items():
-                if public and schema_of(type(record.entity)).fields[name].private:
-                    continue
+            for numbers in self.summary(record).links.values():
                 fresh = [number for number in numbers if number not in found]
                 found.update(fresh)
                 pending.extend(fresh)
         return [self.records[number] for number in sorted(found)]
 
-    def state_hash(self, records: Iterable[Record]) -> str:
-        digests = b"".join(self.summary(record).digest for record in records)
-        return hashlib.blake2b(digests, digest_size=16).hexdigest()
+    def state_hash(self, census: Census) -> str:
+        """A hash of these entities, and of the plain objects that have shared names."""
+        if self.format == 1:
+            digests = b"".join(census.members[x].digest for x in sorted(census.members))
+        else:
+            digests = census.total.to_bytes(32)
+        for (session, name), root in sorted(self.objects.heap.named.items()):
+            if self.format > 1 and not session and root.node is not None:
+                digests += to_json([name, self.digest(root.node.number)[0]])
+        return digest_of(digests).hex()
+
+
+class _HashingEncoder(Encoder):
+    """An encoder of one entity's fields that gives digests for long texts and large containers."""
+
+    def __init__(self, store: Store, record: Record) -> None:
+        super().__init__(store.catalog, store.number_of)
+        self.store, self.record = store, record
+        self.links: list[int] = []
+        """The entities in the containers that were given as digests."""
+
+    def fields(self) -> tuple[list[tuple[str, Encoded]], dict[str, list[int]]]:
+        """The fields in order of name, and the entities that their digests hide."""
+        record, fields, hidden = self.record, [], {}
+        for name in sorted(record.values):
+            fields.append((name, self.encode(record.values[name])))
+            if self.links:
+                hidden[name], self.links = self.links, []
+        record.texts = record.texts and record.texts.finished()
+        return fields, hidden
+
+    def encode(self, value: Any) -> Encoded:
+        kind = type(value)
+        if kind is str and len(value) > LONG:
+            self.record.texts = texts = self.record.texts or TextDigests()
+            return {"$digest": texts.of(value)}
+        if issubclass(kind, Tracked) and len((node := node_of(value)).data) > LARGE:
+            return {"$digest": [value.__class__.__name__, self._chunked(node)]}
+        return Encoder.encode(self, value)
+
+    def _chunked(self, node: Node) -> str:
+        store = self.store
+        if (node.record, node.field) in store.objects.txn.touched:  # which may yet be undone
+            chunks = Chunks()
+        else:
+            chunks = node.chunks = node.chunks or Chunks()
+        outer = self.links
+        for index, items in chunks.stale(node.data, type(node.data)).items():
+            self.links = []
+            encoded = self._all(items)
+            through = store.links_through(objects_in(encoded))
+            links = [*entities_in(encoded), *self.links, *through]
+            chunks.update(index, store.with_digests(to_json(encoded)), links)
+        self.links = outer + chunks.links()
+        return chunks.digest()

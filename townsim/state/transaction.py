@@ -1,33 +1,62 @@
-"""One atomic segment: its undo log, what it read and what it changed."""
+"""The transaction of one segment of a cell: its undo log, its reads and its changes."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import inspect
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
 from townsim.errors import LawBroken
-from townsim.state.changes import NO_CHANGES, ChangeSet, Edit, FieldChange, FieldRead
-from townsim.state.copies import Copies
-from townsim.state.encoding import entities_in, same
+from townsim.state.access import may_see
+from townsim.state.changes import (
+    NO_CHANGES,
+    SMALL,
+    ChangeSet,
+    Edit,
+    FieldChange,
+    FieldRead,
+    excerpts,
+    text_edit,
+)
+from townsim.state.containers.aliases import Aliases
+from townsim.state.containers.copies import Copies
+from townsim.state.containers.places import items_of, node_in, note_change_in, path_to
+from townsim.state.encoding import PRIMITIVE_TYPES, entities_in, same
+from townsim.state.objects.heap import Root
+from townsim.state.objects.recording import Recording
+from townsim.state.objects.tracker import NOTHING_REACHED
+from townsim.state.records import Box, Encoded, EntityBase, Node, Record, Tracked, Writer, node_of
 from townsim.state.rights import WORLD, Rights, run_as
 from townsim.state.schema import schema_of
-from townsim.state.storage import Box, Encoded, EntityBase, Node, Record, Stamp, Tracked, node_of
 from townsim.state.store import Store
 
 if TYPE_CHECKING:
-    from townsim.state.actions import Law, MoveLog
-
-SMALL = 24
-"""A container with more parts than this has its changes recorded as edits, not whole."""
+    from townsim.state.actions import Law
 
 _UNSET: Any = object()
 _NESTED = (list, dict)
 
 
+class MoveLog(Protocol):
+    """An observer of the actions that a session calls directly."""
+
+    @property
+    def trial(self) -> str:
+        """The name of the next move if it is only tried, and else nothing."""
+
+    def starting(self, move: list[Any]) -> None: ...
+
+    def made(self) -> None: ...
+
+
 class _Edits(list[Edit]):
-    """Stands in `touched` where a field's old value would be too large to copy."""
+    """The edits to a field whose old value is too large to copy into `touched`."""
 
 
-class _Looking:
+class _ReadOnly:
+    """A context in which a transaction may read but not write."""
+
     __slots__ = ("inner", "outer", "txn")
 
     def __init__(self, txn: Transaction, what: str, recorded: bool) -> None:
@@ -36,36 +65,83 @@ class _Looking:
         self.inner = what, recorded and txn.recording
 
     def __enter__(self) -> None:
+        if self.txn.store.objects.watched:
+            self.txn.store.objects.settle()
         self.txn.read_only, self.txn.recording = self.inner
 
     def __exit__(self, *exc: object) -> None:
+        if self.txn.store.objects.watched:
+            self.txn.store.objects.settle()
         self.txn.read_only, self.txn.recording = self.outer
 
 
 class Transaction:
-    """A cell can be interrupted at any instruction. So each write logs its undo step first, and
-    each undo step is right whether or not the write then happened.
+    """A set of changes to a store that commits or rolls back as a whole.
+
+    A cell can be interrupted at any instruction. So each write logs its undo step first, and each
+    undo step is right whether or not the write then happened.
     """
 
-    def __init__(self, store: Store, stamp: Stamp, rights: Rights) -> None:
+    def __init__(self, store: Store, writer: Writer, rights: Rights) -> None:
         self.store = store
-        self.stamp = stamp
+        self.writer = writer
         self.rights = rights
+        self.opener = rights
+        self.is_trusted = rights.trusted
+        """Whether the code that opened it is, whichever code is running now."""
+        self.is_sealed = False
         self.caller: EntityBase | None = None
         self.closed = False
         self.recording = True
         self.read_only = ""
         """What is running, if it may not write."""
-        self.secrets: dict[tuple[Record, int], Any] | None = None
-        """The private values that the running action has read, by their owner and id."""
+        self.secrets: dict[tuple[Record, str, int], Any] | None = None
+        """The private values that the running action has read, by their owner, field and id."""
+        self.seen: set[tuple[Record, str]] = set()
+        """The private fields of others that its session has been let read."""
+        self.in_sight: dict[tuple[Record, str], bool] = {}
+        """Whether its session sees each `visible_to` field, both before and after it changes."""
+        self.answers: list[str] = []
+        """What its session's actions have answered in their own words."""
+        self.is_answered = True
+        """Whether all those actions have."""
         self.moves: MoveLog | None = None
         self.notes: list[str] = []
+        self.warnings: list[str] = []
         self.undo: list[tuple[Any, ...]] = []
         self.touched: dict[tuple[Record, str], Encoded] = {}
-        self.reads: dict[tuple[Record, str], Stamp] = {}
+        self.reads: dict[tuple[Record, str], Writer] = {}
         self.created: list[Record] = []
         self.orders_saved: set[Node] = set()
         self.copies = Copies(self)
+        self.reached = NOTHING_REACHED
+        """The plain objects that its latest segment reached."""
+        self._recording: Recording | None = None
+        store.objects.begin(self)
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self)
+
+    @cached_property
+    def awaited_boxes(self) -> dict[int, Box]:
+        """While a checkpoint is restored: the boxes that still lack their objects, by number."""
+        return {}
+
+    def note_change_in_vain(self, field: str) -> None:
+        note = f"You changed only your own copy of {field}. The world changes through actions."
+        self.notes.append(note)
+
+    def settle(self, trusted: bool | None = None) -> None:
+        """Take in what has been done to plain objects. This must precede each change of rights."""
+        self.copies.flush()
+        if self.store.objects.watched:
+            self.store.objects.settle(trusted)
+
+    def warn(self, text: str) -> None:
+        """Tell the world's author, once per runtime, even if this is undone. No agent sees it."""
+        if text not in self.warnings:
+            self.warnings.append(text)
 
     def create(self, record: Record, number: int | None = None) -> None:
         self.undo.append((self._uncreate, record, self.store.next_number, len(self.created)))
@@ -93,6 +169,8 @@ class Transaction:
             else (record.values.__setitem__, field, old)
         )
         record.values[field] = value
+        if old is not _UNSET and type(old) not in PRIMITIVE_TYPES and old is not value:
+            self.aliases.taken_out([old])
 
     def edit(self, node: Node, op: str, key: Any, value: Any) -> None:
         """Note an edit that is about to be made inside a field."""
@@ -101,11 +179,28 @@ class Transaction:
         path = path_to(node)
         if path is None:
             return
+        _make_digests_stale(node, op, key, value)
+        in_text = self._text_edit(node, op, key, value)
+        if in_text is not None:
+            place, op, key, value = in_text.path, "text", in_text.key, in_text.value
+            path += place
         if (record, field) not in self.touched:
             root = record.values[field]
-            small = _room_left(root, SMALL) >= 0
+            small = in_text is None and _room_left(root, SMALL) >= 0
             self._touch(record, field, self.store.encode(root) if small else _Edits())
         self._note_edit(record, field, op, path, key, value)
+
+    def _text_edit(self, node: Node, op: str, key: Any, value: Any) -> Edit | None:
+        """The edit as one to a long text, if it replaces one item by a text that is much alike."""
+        if op == "put":
+            old = node.data.get(key)
+        elif op == "splice" and len(value) == 1 == key[1] - key[0]:
+            key, old, value = key[0], node.data[key[0]], value[0]
+        else:
+            return None
+        if self.store.format == 1 or type(old) is not str or type(value) is not str:
+            return None
+        return text_edit(self.store.encode(old), self.store.encode(value), [key])
 
     def _touch(self, record: Record, field: str, old: Encoded) -> None:
         self.undo.append((self.touched.pop, (record, field), None))
@@ -125,23 +220,29 @@ class Transaction:
         return len(self.undo)
 
     def roll_back(self, savepoint: int = 0) -> None:
+        self.store.objects.discard()
+        self.undo_to(savepoint)
+        self.orders_saved.clear()
+        self._recording = None
+
+    def undo_to(self, length: int) -> None:
         undo = self.undo
-        while len(undo) > savepoint:
+        while len(undo) > length:
             step = undo[-1]
             step[0](*step[1:])
             undo.pop()
-        self.orders_saved.clear()
 
-    def looking(self, what: str, *, recorded: bool = False) -> _Looking:
+    def looking(self, what: str, *, recorded: bool = False) -> _ReadOnly:
         """Let the enclosed code read but not write."""
-        return _Looking(self, what, recorded)
+        return _ReadOnly(self, what, recorded)
 
     def prepare(self) -> list[FieldChange]:
         """Work out the changes and check the laws. This runs the world's code, and may fail."""
-        self.copies.flush()
+        self.settle()
         for field in self.copies.changed_in_vain():
-            note = f"You changed only your own copy of {field}. The world changes through actions."
-            self.notes.append(note)
+            self.note_change_in_vain(field)
+        if "aliases" in vars(self):
+            self.aliases.check()
         changes = []
         changed = dict.fromkeys(self.created)
         encode = self.store.encode
@@ -156,37 +257,64 @@ class Transaction:
                 change = FieldChange(
                     record.number, field, private, None if old is _UNSET else old, new
                 )
+                if type(new) is str and self.store.format > 1 and (edit := text_edit(old, new, [])):
+                    was, now = excerpts(old, new, edit)
+                    change = FieldChange(record.number, field, private, was, now, [edit])
             changes.append(change)
             changed[record] = None
+        objects = self.store.objects
+        if objects.is_used:
+            self._recording = Recording(self.store)
+            with objects.paused():
+                self._recording.prepare()
+            changes += self._recording.changes
+            for root in dict.fromkeys([*objects.changed_roots, *objects.new_roots]):
+                if root.box is not None:
+                    changed[root.box.node.record] = None  # type: ignore[index]
+                self._check_root(root)
         for record in changed:
             self.check(record, schema_of(type(record.entity)).laws)
+        for (record, field), was_visible in self.in_sight.items():
+            self.in_sight[record, field] = (
+                was_visible and not record.undone and may_see(self, self.opener.me, record, field)
+            )
         return changes
 
     def check(self, record: Record, laws: tuple[Law, ...]) -> None:
         for law in laws:
-            try:
-                with _Looking(self, "a law", False):
-                    holds = run_as(self, WORLD, law.function, record.entity)
-            except Exception as error:
-                # A law sees private fields, so its own words are for trusted readers only.
-                why = f": {error}" if self.rights.trusted else ""
-                raise LawBroken(
-                    f"{law.broken(record)} (It raised {type(error).__name__}{why}.)"
-                ) from None
-            if not holds:
-                hint = " (It returned None, not True.)" if holds is None else ""
-                raise LawBroken(law.broken(record) + hint)
+            if (why := self._breach(law.function, record.entity)) is not None:
+                raise LawBroken(law.broken(record) + why)
+
+    def _check_root(self, root: Root) -> None:
+        for law in root.laws:
+            if (why := self._breach(law, root.value)) is not None:
+                name, doc = (
+                    getattr(law, "__name__", "<lambda>"),
+                    inspect.isroutine(law) and law.__doc__,
+                )
+                title = "a law" if name == "<lambda>" else f"the law {name}"
+                text = f"{root.name} would break {title}. {' '.join((doc or '').split())}"
+                raise LawBroken(text.strip() + why)
+
+    def _breach(self, law: Callable[[Any], object], subject: Any) -> str | None:
+        """None if the law holds, and else what to add to the message."""
+        try:
+            with _ReadOnly(self, "a law", False):
+                holds = run_as(self, WORLD, law, subject)
+        except Exception as error:
+            # A law sees private fields, so its own words are for trusted readers only.
+            why = f": {error}" if self.rights.trusted else ""
+            return f" (It raised {type(error).__name__}{why}.)"
+        return None if holds else " (It returned None, not True.)" if holds is None else ""
 
     def commit(self, changes: list[FieldChange]) -> ChangeSet:
         """Make prepared changes final. Nothing here can fail."""
         records = self.store.records
         for change in changes:
-            record = records[change.entity]
-            record.writers[change.field] = self.stamp
-            record.summary = None
-            if _may_link(change):
-                self.store.version += 1
-        self.store.version += bool(self.created)
+            if change.entity > 0:
+                record = records[change.entity]
+                record.writers[change.field] = self.writer
+                self.store.note_change(record)
         created: dict[int, Any] = {}
         for record in self.created:
             created[record.number] = self.store.catalog.name_of(type(record.entity))
@@ -194,7 +322,18 @@ class Transaction:
         self.touched.clear()
         self.created.clear()
         self.orders_saved.clear()
-        return self.report(changes, created)
+        aliases: Aliases | None = vars(self).pop("aliases", None)
+        dropped = [] if aliases is None else _dropped_roots(aliases.removed.values())
+        if self._recording is None and not dropped:
+            return self.report(changes, created)
+        self._recording = self._recording or Recording(self.store)
+        with self.store.objects.paused():
+            self._recording.commit(self.writer, dropped)
+            effects = self.report(changes, created)
+        self.store.objects.committed()
+        if aliases is not None:
+            aliases.committed()
+        return effects
 
     def abort(self) -> ChangeSet:
         """Undo everything. What was read stays on record."""
@@ -202,7 +341,10 @@ class Transaction:
         return self.report([], {})
 
     def report(self, changes: list[FieldChange], created: dict[int, str]) -> ChangeSet:
-        if not (changes or created or self.reads):
+        recording, self._recording = self._recording, None
+        if recording is None and self.store.objects.reads.noted:
+            recording = Recording(self.store)
+        if not (changes or created or self.reads or recording):
             return NO_CHANGES
         reads, mentioned = [], set(created)
         for (record, field), (entry, author) in self.reads.items():
@@ -216,38 +358,42 @@ class Transaction:
                 mentioned.update(entities_in(parts))
         records = self.store.records
         labels = {n: records[n].label for n in sorted(mentioned) if n in records}
-        return ChangeSet(changes, created, reads, labels)
+        if recording is None:
+            return ChangeSet(changes, created, reads, labels)
+        objects = recording.report(changes, reads, labels)
+        inside = entities_in(objects.defined) if objects is not None else ()
+        labels.update((n, records[n].label) for n in inside if n in records)
+        return ChangeSet(changes, created, reads, labels, objects)
+
+
+def _dropped_roots(removed: Iterable[Any]) -> list[Root]:
+    """The tracked objects in the values that have left their fields."""
+    pending = [box for box in removed if type(box) is Box or node_in(box).boxed]  # type: ignore[union-attr]
+    roots = []
+    for value in pending:
+        if type(value) is not Box:
+            pending.extend(x for x in items_of(node_of(value)) if node_in(x) is not None)
+        elif value.root is not None and path_to(value.root.box.node) is None:  # type: ignore[union-attr]
+            roots.append(value.root)
+    return roots
+
+
+def _make_digests_stale(node: Node, op: str, key: Any, value: Any) -> None:
+    note_change_in(node)
+    if node.chunks is None:
+        return
+    if op == "set":
+        node.chunks = None
+    elif op == "splice":
+        node.chunks.note_splice(key[0], key[1] - key[0], len(value))
+    else:
+        node.chunks.note_key(key, removed=op == "drop")
 
 
 def _may_link(change: FieldChange) -> bool:
+    if type(change.old) is type(change.new) is str:
+        return False
     return bool(change.edits) or type(change.old) in _NESTED or type(change.new) in _NESTED
-
-
-def _node(value: Any) -> Node | None:
-    if type(value) is Box:
-        return value.node
-    return node_of(value) if issubclass(type(value), Tracked) else None
-
-
-def path_to(node: Node) -> list[Any] | None:
-    """The keys that lead from the field to the node; None if it has been taken out."""
-    path = []
-    while node.parent is not None:
-        siblings = node.parent.data
-        if type(siblings) is dict:
-            if _node(siblings.get(node.key)) is not node:
-                return None
-        elif node.key >= len(siblings) or _node(siblings[node.key]) is not node:
-            for index, sibling in enumerate(siblings):
-                if (moved := _node(sibling)) is not None:
-                    moved.key = index
-            if node.key >= len(siblings) or _node(siblings[node.key]) is not node:
-                return None
-        path.append(node.key)
-        node = node.parent
-    if node.record is None or _node(node.record.values.get(node.field)) is not node:
-        return None
-    return path[::-1]
 
 
 def _room_left(value: Any, room: int) -> int:

@@ -8,11 +8,12 @@ from townsim import UsageError
 
 if TYPE_CHECKING:
     from townsim.worlds.automl.coordinator import automl as automl
+    from townsim.worlds.automl.prediction import predict as predict
     from townsim.worlds.automl.result import Result as Result
     from townsim.worlds.automl.result import Step as Step
 
 # Loaded on first use: a trainer's kernel imports this package too, and needs no coordinator.
-_MODULES = {"automl": "coordinator", "Result": "result", "Step": "result"}
+_MODULES = {"automl": "coordinator", "predict": "prediction", "Result": "result", "Step": "result"}
 __all__ = list(_MODULES)
 
 

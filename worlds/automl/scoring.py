@@ -78,7 +78,7 @@ def task_of(metric: Metric | None) -> str | None:
 
 
 class _Recorded(BaseEstimator):  # type: ignore[misc]
-    """Stands in for a model before a scorer, and gives the predictions that a trainer made."""
+    """A stand-in for a model, which gives a scorer the predictions that a trainer made."""
 
     def __init__(self, outputs: Any, index: Any, labels: Any) -> None:
         self.outputs, self.index, self.labels = outputs, index, labels
@@ -88,11 +88,15 @@ class _Recorded(BaseEstimator):  # type: ignore[misc]
 
 
 class _Regressor(RegressorMixin, _Recorded):  # type: ignore[misc]
+    """Recorded predictions of numbers."""
+
     def predict(self, rows: Any) -> Any:
         return self._of(rows)
 
 
 class _Classifier(ClassifierMixin, _Recorded):  # type: ignore[misc]
+    """Recorded predictions of classes."""
+
     @property
     def classes_(self) -> Any:
         return self.labels
@@ -104,8 +108,8 @@ class _Classifier(ClassifierMixin, _Recorded):  # type: ignore[misc]
         return self.labels[self._of(rows).argmax(axis=1)]
 
 
-class Judge:
-    """Higher is better, as with all of scikit-learn's scorers."""
+class Evaluator:
+    """The metric of a search, applied to predictions or to a model. Higher is better."""
 
     def __init__(
         self, problem: Problem, metric: Metric | None, train: Any, notes: list[str]
@@ -125,6 +129,8 @@ class Judge:
         of_labels = not self.follows_squares and not any(p in self.name for p in _OF_CHANCES)
         # A metric such as f1 asks for a rare class to be named, even where it is not the likeliest.
         self.wants_balance = of_labels and bool(counts.min() < counts.max() / 2)
+        self.scorer_name: str | None = None
+        """The name for which `get_scorer` gives this very metric, if there is one."""
         self._scorer = metric if callable(metric) else self._named(notes)
         if callable(metric) and _takes_two(metric):
             method = "predict_proba" if any(p in self.name for p in _OF_CHANCES) else "predict"
@@ -168,6 +174,7 @@ class Judge:
                 labels=labels,
                 **positive,
             )
+        self.scorer_name = name
         return metrics.get_scorer(name)
 
     def of_model(self, model: Any, positions: Any) -> float:
@@ -223,3 +230,6 @@ def _takes_two(metric: Callable[..., float]) -> bool:
     parameters = inspect.signature(metric).parameters.values()
     positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return 2 in (len(positional), sum(p.default is p.empty for p in positional))
+
+
+Judge = Evaluator  # the name under which released versions pickled it

@@ -1,13 +1,12 @@
-"""Finds the table in a CSV, xlsx or Parquet file. What its cells mean is left to `columns`."""
+"""Finds the table in a CSV, xlsx or Parquet file. What its cells mean is left to `problem`."""
 
-import csv
 import difflib
-import io
 import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -17,22 +16,29 @@ import pandas as pd
 
 from townsim import UsageError
 from townsim.worlds.automl import need
-from townsim.worlds.automl.readings import MISSING, amount, name_key, tidy
-from townsim.worlds.text_file import read_text
+from townsim.worlds.automl.portable.parsers import MISSING, amount, name_key, tidy
+from townsim.worlds.tables import (
+    TOP_ROWS,
+    HeaderScore,
+    Row,
+    find_header,
+    is_filled,
+    is_summary_label,
+    read_text,
+    split_csv,
+)
 
 MAX_BYTES = 500_000_000
 MAX_COLUMNS = 5_000
-_TOP = 200
-"""Rows that are looked at to find the separator and the header."""
-_SEPARATORS = "\t;,|"
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt|average|mean", re.IGNORECASE)
 
-Row = tuple[int, list[Any]]
-"""A line's number, and its cells."""
+Expected = str | list[str]
+"""What a header is known by: the target's name or, for new rows, the names that a model needs."""
 
 
 @dataclass
 class Table:
+    """A table's cells, with notes on what was skipped to find them."""
+
     cells: pd.DataFrame
     """As they were written. The index is what `place` counts."""
     place: str = "row"
@@ -68,12 +74,14 @@ def find_column(wanted: object, names: Iterable[str], role: str) -> str:
 def from_frame(frame: pd.DataFrame, target: object) -> Table:
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-    names = _names(list(frame.columns), str(target))
+    names = _names(list(frame.columns), target if isinstance(target, list) else str(target))
     return Table(frame.set_axis(names, axis=1).set_axis(range(1, len(frame) + 1)))
 
 
-def read_table(file: Path, target: str, sheet: str | None = None) -> Table:
-    """The target's name helps to tell the header from the titles above it."""
+def read_table(
+    file: Path, target: Expected, sheet: str | None = None, encoding: str | None = None
+) -> Table:
+    """The file's table. What is expected helps to tell the header from the titles above it."""
     try:
         with file.open("rb") as stream:
             start = stream.peek(4)[:4] if file.is_file() else b""
@@ -89,10 +97,18 @@ def read_table(file: Path, target: str, sheet: str | None = None) -> Table:
         raise UsageError("it is an old or encrypted Excel workbook. Save it as xlsx or CSV.")
     if start.startswith(b"\x1f\x8b"):
         raise UsageError("it is compressed. Unpack it first.")
-    return _text(read_text(file, MAX_BYTES, "CSV"), target)
+    return _text(read_text(file, encoding, MAX_BYTES, "CSV"), target)
 
 
-def _parquet(file: Path, target: str) -> Table:
+def read_rows(file: Path, score: HeaderScore) -> list[Row]:
+    """The rows of a small CSV file, or of all of a workbook's sheets, with no header looked for."""
+    if not zipfile.is_zipfile(file):
+        return list(split_csv(read_text(file, formats="CSV"), score, sparse=True)[1])
+    with _sheets(file) as pages:
+        return [row for page in pages.values() for row in _sheet_rows(page)]
+
+
+def _parquet(file: Path, target: Expected) -> Table:
     need("pyarrow")
     import pyarrow
 
@@ -103,7 +119,15 @@ def _parquet(file: Path, target: str) -> Table:
     return from_frame(frame, target)
 
 
-def _workbook(file: Path, target: str, sheet: str | None) -> Table:
+def _workbook(file: Path, target: Expected, sheet: str | None) -> Table:
+    with _sheets(file) as pages:
+        tops = {title: list(islice(_sheet_rows(page), TOP_ROWS)) for title, page in pages.items()}
+        rows = list(_sheet_rows(pages[_chosen_sheet(tops, target, sheet)]))
+    return _from_rows(rows, target, "row")
+
+
+@contextmanager
+def _sheets(file: Path) -> Iterator[dict[str, Any]]:
     need("openpyxl")
     import openpyxl
 
@@ -113,100 +137,56 @@ def _workbook(file: Path, target: str, sheet: str | None) -> Table:
                 raise UsageError(f"it unpacks to over {MAX_BYTES // 10**6} MB. Save it as Parquet.")
         with file.open("rb") as stream, warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            pages = {page.title: page for page in book.worksheets}
-            tops = {title: list(islice(_sheet_rows(page), _TOP)) for title, page in pages.items()}
-            rows = list(_sheet_rows(pages[_chosen_sheet(tops, target, sheet)]))
+            yield {page.title: page for page in book.worksheets}
     except UsageError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML readers raise
         raise UsageError(f"it is not an xlsx workbook that can be read: {error}") from None
-    return _from_rows(rows, target, "row")
 
 
 def _sheet_rows(page: Any) -> Iterator[Row]:
     page.reset_dimensions()  # some programs write wrong ones
     for number, cells in enumerate(page.iter_rows(values_only=True), 1):
-        if any(map(_filled, cells)):
+        if any(map(is_filled, cells)):
             yield number, ["" if cell is None else cell for cell in cells]
 
 
-def _chosen_sheet(tops: dict[str, list[Row]], target: str, sheet: str | None) -> str:
+def _chosen_sheet(tops: dict[str, list[Row]], target: Expected, sheet: str | None) -> str:
     if sheet is not None:
         fitting = [title for title in tops if name_key(title) == name_key(sheet)]
         if not fitting:
             raise UsageError(f"it has no sheet {sheet!r}, only {', '.join(map(repr, tops))}.")
         return fitting[0]
-    fitting = [
-        title for title, top in tops.items() if top and _names_it(top[_header(top, target)], target)
-    ]
+    score = _naming(target)
+    scores = {title: score(top[find_header(top, score)][1]) for title, top in tops.items() if top}
+    fitting = [title for title in scores if scores[title] == max(1, *scores.values())]
     if len(fitting) > 1:
         listed = " and ".join(map(repr, fitting))
-        raise UsageError(f"the sheets {listed} each have {target!r}. Choose one with --sheet.")
+        what = repr(target) if isinstance(target, str) else "the model's columns"
+        raise UsageError(f"the sheets {listed} each have {what}. Choose one with --sheet.")
     return fitting[0] if fitting else max(tops, key=lambda title: len(tops[title]))
 
 
-def _text(text: str, target: str) -> Table:
+def _text(text: str, target: Expected) -> Table:
     text = re.sub(r"(?m)^```\w*$", "", text)  # as pasted from a chat
-    if told := re.match(r'"?sep=(.)"?\n', text):
-        separator, text = told[1], text[told.end() - 1 :]
-    else:
-        separator = max(_SEPARATORS, key=lambda each: _fit(text[:2_000_000], each, target))
-    table = _from_rows(list(_csv_rows(text, separator, strict=True)), target, "line")
+    separator, rows = split_csv(text, _naming(target))
+    table = _from_rows(list(rows), target, "line")
     table.separator = separator
     return table
 
 
-def _csv_rows(text: str, separator: str, *, strict: bool) -> Iterator[Row]:
-    reader = csv.reader(
-        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict
-    )
-    line = 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise UsageError(
-                f"line {line}: a quotation mark is not closed, or a cell is too long ({error})."
-            ) from None
+def _naming(target: Expected) -> HeaderScore:
+    keys = set(map(name_key, [target] if isinstance(target, str) else target))
+    return lambda cells: len(keys.intersection(map(name_key, cells)))
 
 
-def _fit(text: str, separator: str, target: str) -> tuple[bool, bool, int]:
-    """How well a separator splits the text: into several columns, with the target, and evenly."""
-    top = list(islice(_csv_rows(text, separator, strict=False), _TOP))
-    if not top:
-        return False, False, 0
-    header = top[_header(top, target)]
-    even = sum(len(cells) == len(header[1]) for _, cells in top)
-    return len(header[1]) > 1 and 2 * even > len(top), _names_it(header, target), even
-
-
-def _filled(cell: object) -> bool:
-    return cell is not None and bool(str(cell).strip())
-
-
-def _names_it(row: Row, target: str) -> bool:
-    return name_key(target) in map(name_key, row[1])
-
-
-def _header(top: Sequence[Row], target: str) -> int:
-    """The first row that is about as full as the data, or a later one that names the target."""
-    counts = [sum(map(_filled, cells)) for _, cells in top]
-    usual = Counter(counts).most_common(1)[0][0]
-    full = [at for at, count in enumerate(counts) if count >= min(usual, max(2, 0.7 * usual))]
-    naming = [at for at in full if _names_it(top[at], target)]
-    return max(naming, key=counts.__getitem__) if naming else full[0]
-
-
-def _from_rows(rows: list[Row], target: str, place: str) -> Table:
+def _from_rows(rows: list[Row], target: Expected, place: str) -> Table:
     if not rows:
         raise UsageError("it is empty.")
-    at = _header(rows[:_TOP], target)
+    at = find_header(rows[:TOP_ROWS], _naming(target))
     (first, header), body = rows[at], rows[at + 1 :]
     notes = [f"The header is {place} {first}. What is above it was skipped."] if at else []
-    if len(header) < 2:
+    if len(header) < 2 and isinstance(target, str):
         raise UsageError("it has one column. Separate columns by commas, semicolons or tabs.")
     if place == "row":  # a sheet leaves out the empty cells at the end of a row
         header = header + [""] * (max(len(cells) for _, cells in rows[at:]) - len(header))
@@ -218,9 +198,9 @@ def _from_rows(rows: list[Row], target: str, place: str) -> Table:
         )
     if len(body) > 3 and _holds_units(body):
         notes.append(f"{place.capitalize()} {body.pop(0)[0]} holds units, and was skipped.")
-    named = max(at for at, name in enumerate(header, 1) if _filled(name))
+    named = max(at for at, name in enumerate(header, 1) if is_filled(name))
     for number, cells in body:
-        if any(map(_filled, cells[width:])):
+        if any(map(is_filled, cells[width:])):
             raise UsageError(
                 f"{place} {number} has {len(cells)} cells, and the header has {width}. "
                 "Put quotation marks around a cell that holds the separator."
@@ -235,19 +215,19 @@ def _from_rows(rows: list[Row], target: str, place: str) -> Table:
         columns=names,
         dtype=object,
     )
-    blank = [n for n, h in zip(names, header, strict=True) if not _filled(h)]
-    unused = [name for name in blank if not any(map(_filled, frame[name]))]
+    blank = [n for n, h in zip(names, header, strict=True) if not is_filled(h)]
+    unused = [name for name in blank if not any(map(is_filled, frame[name]))]
     return Table(frame.drop(columns=unused), place, notes=notes)
 
 
 def _is_footer(body: list[Row]) -> bool:
     cells = body[-1][1]
-    filled = [at for at, cell in enumerate(cells) if _filled(cell)]
+    filled = [at for at, cell in enumerate(cells) if is_filled(cell)]
     first = cells[filled[0]]
-    above = [row[filled[0]] for _, row in body[-_TOP:-3] if len(row) > filled[0]]
+    above = [row[filled[0]] for _, row in body[-TOP_ROWS:-3] if len(row) > filled[0]]
     if not isinstance(first, str) or amount(tidy(first)) or first in above or not above:
         return False
-    return bool(_TOTAL.fullmatch(tidy(first))) or (len(filled) == 1 and len(body[0][1]) > 2)
+    return is_summary_label(tidy(first)) or (len(filled) == 1 and len(body[0][1]) > 2)
 
 
 def _holds_units(body: list[Row]) -> bool:
@@ -264,7 +244,7 @@ def _holds_units(body: list[Row]) -> bool:
     )
 
 
-def _names(header: list[Any], target: str) -> list[str]:
+def _names(header: list[Any], target: Expected) -> list[str]:
     """Blank and repeated names become what pandas would make of them."""
     if len(header) > MAX_COLUMNS:
         raise UsageError(f"it has {len(header):,} columns, and the limit is {MAX_COLUMNS:,}.")
@@ -272,7 +252,7 @@ def _names(header: list[Any], target: str) -> list[str]:
     names: dict[str, None] = {}
     for at, cell in enumerate(header):
         name = base = tidy(cell) or f"Unnamed: {at}"
-        if name in names and name_key(name) == name_key(target):
+        if name in names and isinstance(target, str) and name_key(name) == name_key(target):
             raise UsageError(f"two columns are named {name!r}. Rename the one that is no target.")
         while name in names:
             seen[base] += 1

@@ -1,5 +1,5 @@
 """Seeded tasks over three stateful APIs: a shop, a calendar and a market."""
 
-from townsim.worlds.suite.building import tasks
+from townsim.worlds.suite.build import tasks
 
 __all__ = ["tasks"]

@@ -7,6 +7,9 @@ def hour_of(tick: int) -> int:
     return (tick + _HOUR_OF_TICK_0) % 24
 
 
+def day_of(tick: int) -> int:
+    return (tick + _HOUR_OF_TICK_0) // 24 + 1
+
+
 def time_of(tick: int) -> str:
-    day, hour = divmod(tick + _HOUR_OF_TICK_0, 24)
-    return f"day {day + 1}, {hour:02}:00"
+    return f"day {day_of(tick)}, {hour_of(tick):02}:00"

@@ -2,7 +2,7 @@
 
 import random
 
-from townsim import Entity
+from townsim import Entity, private
 
 USUAL_PRICES = {"bread": 4, "fish": 6, "apples": 3}
 USUAL_STOCK = 1.5
@@ -24,25 +24,26 @@ class Market(Entity):
     stock: dict[str, int] = {}
     prices: dict[str, int] = {}
     till: int = 0
+    part_meal: float = private(default=0.0, hidden=True)  # what deliveries have left over
 
 
 def open_market(market: Market, residents: int) -> None:
     market.stock = dict.fromkeys(USUAL_PRICES, round(USUAL_STOCK * residents))
-    market.prices = USUAL_PRICES
+    market.prices = dict(USUAL_PRICES)
     market.till = USUAL_TILL * residents
 
 
 def deliver(market: Market, job: str, hours: float) -> None:
     food = FOOD_OF.get(job)
-    meals = _whole(hours * (HARVEST if food else BARTER))
+    meals, market.part_meal = divmod(market.part_meal + hours * (HARVEST if food else BARTER), 1)
     if meals:
-        market.stock[food or min(market.stock, key=market.stock.__getitem__)] += meals
+        market.stock[food or min(market.stock, key=market.stock.__getitem__)] += int(meals)
 
 
 def draw_wage(market: Market, hours: float, residents: int) -> int:
     """Wages follow the till, so that it neither runs dry nor swallows the town's money."""
     rate = USUAL_WAGE * min(2, market.till / (USUAL_TILL * residents))
-    wage = min(market.till, _whole(hours * rate))
+    wage = min(market.till, round(hours * rate))
     market.till -= wage
     return wage
 

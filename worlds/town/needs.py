@@ -24,6 +24,8 @@ def pass_hour(me: Resident) -> None:
     me.hunger = min(100, me.hunger + hunger)
     me.energy = max(0, min(100, me.energy + energy))
     me.minutes_left = 60
+    if me.came_from:
+        me.came_from = ""
 
 
 def strength(me: Resident) -> float:

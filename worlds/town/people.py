@@ -1,10 +1,13 @@
-"""Makes up residents, and fills in what a user's persona leaves open."""
+"""Makes up residents with their households and pasts, and fills in what a persona leaves open."""
 
 import random
+import re
 from collections.abc import Iterator
-from itertools import count, cycle
+from itertools import count, cycle, permutations
 from typing import Any, NamedTuple
 
+from townsim import UsageError
+from townsim.worlds.town.story import listed
 from townsim.worlds.town.streets import HOMES, place_called
 
 
@@ -57,6 +60,39 @@ _WISHES = (
     "know everyone by name",
     "be remembered for a brave deed",
 )
+_HOUSEHOLDS = (
+    (("partner", 0), ("partner", 3)),
+    (("parent", 30), ("parent", 27), ("child", 0)),
+    (("lodger", 12),),
+    (("sibling", 5), ("sibling", 9)),
+    (("parent", 26), ("child", 0)),
+    (("partner", 28), ("partner", 30)),
+    (("housemate", 0), ("housemate", 2), ("housemate", 6)),
+)
+"""Each member's role, and the years that it has more than the household's base age."""
+_PASTS = (
+    "Your family has lived here for five generations.",
+    "You came from the city to start again.",
+    "You lost all that you owned in the last flood.",
+    "You left at sixteen, and came back last spring.",
+    "You learnt your trade from your grandmother.",
+    "You were a sailor until you were shipwrecked.",
+    "You are still paying off your father's debts.",
+    "You once pulled a child from the river.",
+    "You only meant to stay for one summer.",
+)
+_FRIENDSHIPS = (
+    "You and {} have been friends since school.",
+    "You and {} became friends in a hard winter.",
+    "You and your friend {} share a leaky boat.",
+)
+_QUARRELS = (
+    "You and {} fell out over a loan.",
+    "You and {} have not been on good terms since the election.",
+    "You and {} each blame the other for a fire.",
+)
+# How close people feel at the start.
+_FAMILY, _OLD_FRIEND, _WORKMATE, _RIVAL = 7, 4, 1, -3
 _FIRST_NAMES = (
     "Ada Bruno Chen Dara Emil Farah Gus Hana Ivo Jun Kofi Lena Mateo Nia Omar Priya Quinn Rosa "
     "Sami Tove Uma Viktor Wren Ximena Yusuf Zoe Anil Bea Cyrus Dot Eshe Finn Greta Hugo Ines Jonas"
@@ -76,23 +112,94 @@ def _names() -> Iterator[str]:
             yield from (f"{name} {surname}{suffix}" for name in first_names)
 
 
-def population(personas: list[dict[str, Any]], size: int) -> Iterator[dict[str, Any]]:
-    """The fields of each resident: first the given personas, then made-up ones."""
+def population(personas: list[dict[str, Any]], size: int) -> list[dict[str, Any]]:
+    """The fields of each resident: first the given personas, then made-up ones.
+
+    A given persona gets no past or family that its author did not write.
+    """
     taken = {persona["name"].casefold() for persona in personas}
+    personas = personas[:size]
     names = (name for name in _names() if name.casefold() not in taken)
     # These cycles' lengths share no factor, so a combination is slow to recur.
     natures = cycle(random.sample(list(NATURES), len(NATURES)))
-    ages = cycle(random.sample(range(19, 72), 53))
+    pasts = cycle(random.sample(_PASTS, len(_PASTS)))
     wishes = cycle(random.sample(_WISHES, len(_WISHES)))
+    people = []
     for index, job, nature, wish in zip(
         range(size), cycle(WORKPLACES), natures, wishes, strict=False
     ):
         if index < len(personas):
             persona = personas[index]
         else:
-            about = f"You are {next(ages)}. {NATURES[nature].description}"
-            persona = {"name": next(names), "about": f"{about} You hope to {wish}."}
-        yield _fields({"job": job, **persona}, nature, HOMES[index % 2])
+            about = f"{NATURES[nature].description} {next(pasts)} You hope to {wish}."
+            persona = {"name": next(names), "about": about}
+        people.append(_fields({"job": job, **persona}, nature, HOMES[index % 2]))
+    _link_workmates(people)
+    if any("lives with" in persona for persona in personas):
+        _link_housemates(people[: len(personas)], personas)
+    made_up = people[len(personas) :]
+    for number, home in enumerate(HOMES):
+        _form_households([each for each in made_up if each["home"] == home], first=number)
+    _pair_off(random.sample(made_up, len(made_up)), _FRIENDSHIPS, _OLD_FRIEND)
+    _pair_off(random.sample(made_up, len(made_up) // 3), _QUARRELS, _RIVAL)
+    return people
+
+
+def _housemates_of(persona: dict[str, Any]) -> list[str]:
+    return [name.strip().casefold() for name in re.split("[,;、，]", persona.get("lives with", ""))]
+
+
+def _link_housemates(people: list[dict[str, Any]], personas: list[dict[str, Any]]) -> None:
+    """Join the given personas who name each other. Those with no home given join the rest."""
+    import networkx
+
+    graph: networkx.Graph[int] = networkx.Graph()
+    index_of = {each["name"].casefold(): index for index, each in enumerate(people)}
+    for index, persona in enumerate(personas):
+        graph.add_edges_from((index, index_of[x]) for x in _housemates_of(persona) if x in index_of)
+    for group in map(sorted, networkx.connected_components(graph)):
+        housed = [
+            index for index in group if place_called(personas[index].get("home", "")) in HOMES
+        ]
+        homes = {people[index]["home"] for index in housed or group[:1]}
+        if len(homes) > 1:
+            names = listed([people[index]["name"] for index in group])
+            raise UsageError(f"{names} live together, but their personas give different homes.")
+        [home] = homes
+        for one, other in permutations((people[index] for index in group), 2):
+            one["home"] = one["place"] = home
+            one["household"][other["name"]], one["ties"][other["name"]] = "housemate", _FAMILY
+
+
+def _link_workmates(people: list[dict[str, Any]]) -> None:
+    """Each knows the one before and the one after it at its workplace."""
+    latest: dict[str, dict[str, Any]] = {}
+    for one in people:
+        if other := latest.get(one["workplace"]):
+            one["ties"][other["name"]] = other["ties"][one["name"]] = _WORKMATE
+        latest[one["workplace"]] = one
+
+
+def _form_households(neighbours: list[dict[str, Any]], first: int) -> None:
+    waiting = iter(neighbours)
+    for roles in cycle(_HOUSEHOLDS[3 * first :] + _HOUSEHOLDS[: 3 * first]):
+        members = list(zip(roles, waiting, strict=False))
+        if not members:
+            return
+        age = random.randint(19, 41)
+        for (_, older_by), one in members:
+            one["about"] = f"You are {age + older_by}. {one['about']}"
+        for ((mine, _), one), ((theirs, _), other) in permutations(members, 2):
+            role = "partner" if mine == theirs == "parent" else theirs
+            one["household"][other["name"]], one["ties"][other["name"]] = role, _FAMILY
+
+
+def _pair_off(people: list[dict[str, Any]], stories: tuple[str, ...], closeness: int) -> None:
+    for pair, story in zip(zip(people[::2], people[1::2], strict=False), cycle(stories)):
+        if pair[0]["ties"].get(pair[1]["name"], 0) <= _WORKMATE:
+            for one, other in permutations(pair):
+                one["about"] += f" {story.format(other['name'])}"
+                one["ties"][other["name"]] = closeness
 
 
 def _fields(persona: dict[str, Any], nature: str, usual_home: str) -> dict[str, Any]:
@@ -113,6 +220,8 @@ def _fields(persona: dict[str, Any], nature: str, usual_home: str) -> dict[str, 
         "hunger": random.randint(25, 65),
         "energy": random.randint(80, 100),
         "nature": nature,
+        "household": {},
+        "ties": {},
         "about": "\n".join(filter(None, about)),
     }
 

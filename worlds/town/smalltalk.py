@@ -1,4 +1,4 @@
-"""What rule-based residents say and post. The lines are fixed; the state of the town picks one."""
+"""What rule-based residents say, post and think. The town's state picks from fixed lines."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import random
 from typing import TYPE_CHECKING
 
 from townsim.worlds.town.clock import hour_of
+from townsim.worlds.town.diary import highlights
 from townsim.worlds.town.market import USUAL_PRICES
 from townsim.worlds.town.needs import HUNGRY, TIRED
-from townsim.worlds.town.party import Party, coming_party
+from townsim.worlds.town.party import Party, coming_party, mentions_party
 from townsim.worlds.town.people import Nature
 from townsim.worlds.town.storm import hours_to_crest
 from townsim.worlds.town.talk import just_heard
+from townsim.worlds.town.ties import regard
 
 if TYPE_CHECKING:
     from townsim.worlds.town.resident import Resident
@@ -39,6 +41,66 @@ _NOTICES = (
     "Choir practice on Sunday. Tenors needed.",
     "Seedlings to give away. Ask for me.",
 )
+_THOUGHTS = {
+    "talk": "It was good to talk with {}.",
+    "snub": "Why would {} not answer me?",
+    "met": "I would like to know {} better.",
+    "invited": "I wonder how {}'s party went.",
+    "storm": "I hid while others worked on the levee.",
+    "party": "That party brought us all closer.",
+    "missed": "I did think that {} would come to my party.",
+    "levee": "I ache all over, but I did my part on the levee.",
+    "flood": "The river has been through my home.",
+    "let down": "Where was {} when the river rose?",
+}
+_HOW, _PLANS = "How are you, {}?", "What are you doing today, {}?"
+
+
+def opening(me: Resident, name: str, town: Town) -> str:
+    """The first line of a conversation."""
+    party, word = coming_party(me), regard(me, name)
+    if word == "disliked":
+        return f"I have not forgotten, {name}."
+    if town.weather != "clear":
+        return f"Will the levee hold, {name}?" if hours_to_crest(town) else _HOW.format(name)
+    if party and town.tick < party.tick and name not in (party.host, me.told and me.told.by):
+        return f"{name}! {random.choice(_of_the_party(me, town, party))}"
+    if not word:
+        return f"I don't think that we have met. I'm {me.name}, the {me.job}."
+    return (_PLANS if hour_of(town.tick) < 12 else _HOW).format(name)
+
+
+def answer(me: Resident, town: Town, nature: Nature) -> tuple[str, bool]:
+    """The next line of a conversation, and whether it is the last."""
+    assert me.conversation is not None
+    name, lines = me.conversation.partner, me.conversation.lines
+    word, first = regard(me, name), lines[0].words
+    if word == "disliked":
+        return "I have nothing to say to you.", True
+    if len(lines) > 2:
+        return f"Take care, {name}.", True
+    if len(lines) == 2:
+        if mentions_party(first):
+            return "See you there, I hope.", True
+        return ("Likewise!" if not word else nature.saying), random.random() > nature.talk
+    if mentions_party(first) and me.party:
+        if me.told and (me.told.by, me.told.tick) == (name, town.tick):
+            return "That is news to me. I'll try to come.", False
+        return f"Yes, {me.told.by} told me." if me.told else "I know, it's mine!", False
+    if town.weather != "clear":
+        return random.choice(_of_the_storm(town)), False
+    if not word:
+        return f"I'm {me.name}, the {me.job}. Pleased to meet you.", False
+    if first == _PLANS.format(me.name):
+        return me.agenda or "I have no idea yet.", False
+    return _SHOP_TALK.get(me.job, "Work never ends, does it?"), False
+
+
+def reflection(me: Resident) -> str:
+    thoughts = [_THOUGHTS[event.kind].format(event.who) for event in highlights(me)]
+    if me.came or (me.party and me.world.tick < me.party.tick):
+        thoughts = [thought for thought in thoughts if not thought.startswith("I wonder how")]
+    return " ".join(list(dict.fromkeys(thoughts))[:2]) or "A quiet day. I should get out more."
 
 
 def small_talk(me: Resident, town: Town, nature: Nature) -> str:
@@ -46,7 +108,7 @@ def small_talk(me: Resident, town: Town, nature: Nature) -> str:
         return random.choice(_of_the_storm(town))
     party = coming_party(me)
     hosting = party is not None and party.host == me.name
-    if party and random.random() < (1 if town.tick >= party.tick else 0.6 if hosting else 0.12):
+    if party and random.random() < (1 if town.tick >= party.tick else 0.7 if hosting else 0.12):
         return random.choice(_of_the_party(me, town, party))
     if town.flood_hours:
         return random.choice(["There's mud in everything.", "Next time, we all go to the levee."])

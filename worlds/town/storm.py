@@ -6,8 +6,12 @@ import random
 from typing import TYPE_CHECKING
 
 from townsim import Entity, private
+from townsim.worlds.town.diary import note
 from townsim.worlds.town.market import spoil
+from townsim.worlds.town.story import listed
 from townsim.worlds.town.streets import LOW_GROUND, shelters
+from townsim.worlds.town.talk import called
+from townsim.worlds.town.ties import friends_of, mingle, shift
 
 if TYPE_CHECKING:
     from townsim.worlds.town.town import Town
@@ -42,6 +46,9 @@ def lend_a_hand(levee: Levee, tick: int) -> None:
 
 def expect_next_storm(town: Town) -> None:
     town.storm_hours = town.levee.layers = 0
+    for resident in town.residents:
+        if resident.helped:
+            resident.helped = False
     town.levee.layers_needed = random.choice(LAYERS)
     town.levee.hands_needed = max(2, round(CREW_SHARE * len(town.residents)))
 
@@ -108,8 +115,11 @@ def _soak(town: Town) -> int:
 
 def _crest(town: Town) -> None:
     levee = town.levee
-    if levee.layers >= levee.layers_needed:
-        town.news.append("The river crests, and the levee holds.")
+    holds = levee.layers >= levee.layers_needed
+    crew = _remember_crest(town, holds=holds)
+    if holds:
+        thanks = f", thanks to {listed(crew, 8)}" if crew else ""
+        town.news.append(f"The river crests, and the levee holds{thanks}.")
         return
     town.flood_hours = FLOOD_HOURS
     spoil(town.market, 2 / 3)
@@ -122,3 +132,24 @@ def _crest(town: Town) -> None:
         f"The levee breaks, with {levee.layers} of {levee.layers_needed} layers laid. "
         "Riverside is under water, and the market loses most of its food."
     )
+
+
+def _remember_crest(town: Town, *, holds: bool) -> list[str]:
+    """The crew grow closer and, after a flood, blame the friends who stayed away. Names them."""
+    crew = [resident for resident in town.residents if resident.helped]
+    mingle(crew, 2)
+    outcome = "held" if holds else "broke"
+    for me in town.residents:
+        if not holds and me.home in LOW_GROUND:
+            note(me, "flood", "Your home was flooded.")
+        if not me.helped:
+            note(me, "storm", f"The levee {outcome} in the storm. You did not work on it.")
+            continue
+        note(me, "levee", f"You stacked sandbags in the storm, and the levee {outcome}.")
+        friends = [] if holds else [called(town, name) for name in friends_of(me)]
+        if absent := [friend for friend in friends if friend and not friend.helped]:
+            for friend in absent:
+                shift(me, friend, -2)
+            names = [friend.name for friend in absent]
+            note(me, "let down", f"{listed(names)} did not help at the levee.", names[0])
+    return [resident.name for resident in crew]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import random
+import zlib
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +10,7 @@ from townsim import Refused
 
 if TYPE_CHECKING:
     from townsim.worlds.town.resident import Resident
+    from townsim.worlds.town.town import Town
 
 EARSHOT = 8
 """The most people that one resident sees, or is heard by."""
@@ -26,13 +27,15 @@ class Remark(NamedTuple):
 
 
 def remark(speaker: Resident, words: str) -> Remark:
-    # On one line, so that no one can forge a line of someone else's observation.
+    return Remark(speaker.world.tick, speaker.name, one_line(words))
+
+
+def one_line(words: str) -> str:
+    """The words on one line, so that no one can forge a line of someone else's observation."""
     words = " ".join(words[: 10 * MAX_WORDS].split())
     if not words:
         raise Refused('give the words as text, such as "Good morning!"')
-    if len(words) > MAX_WORDS:
-        words = words[: MAX_WORDS - 1] + "…"
-    return Remark(speaker.world.tick, speaker.name, words)
+    return words if len(words) <= MAX_WORDS else words[: MAX_WORDS - 1] + "…"
 
 
 def keep(remarks: list[Remark], latest: Remark) -> None:
@@ -46,12 +49,17 @@ def just_heard(me: Resident) -> list[Remark]:
     return [each for each in me.heard if each.tick >= since]
 
 
+def called(town: Town, name: str) -> Resident | None:
+    return town.directory.get(name.strip().casefold())
+
+
 def company(me: Resident) -> list[Resident]:
     """Those awake in the same place. In a throng, a few of them, found in constant time."""
     place = me.place
     crowd: list[Resident] = me.world.crowds[place]
     span = 4 * EARSHOT
-    start = random.randint(0, max(0, len(crowd) - span))
+    # Not drawn, so that the people whom a resident sees in this hour are those who hear it.
+    start = zlib.crc32(f"{me.world.tick} {me.name!a}".encode()) % max(1, len(crowd) - span + 1)
     # A crowd keeps those who have left until the hour ends, and lists twice one who came back.
     near = dict.fromkeys(crowd[start : start + span])
     present = (r for r in near if r is not me and r.place == place and r.doing != "sleeping")

@@ -27,3 +27,11 @@ def bystander():
     with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
         yield process
         process.kill()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def with_threads():
+    """Libraries must be able to start their threads in a confined kernel."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("OMP_NUM_THREADS")
+        yield

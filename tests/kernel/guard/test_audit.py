@@ -1,5 +1,6 @@
 """Layer 2 by itself: files, sockets and processes are refused unless granted."""
 
+import _thread
 import gc
 import os
 import queue
@@ -9,6 +10,7 @@ import weakref
 
 import pandas as pd
 import pytest
+from backends import without_ray  # noqa: F401
 
 from townsim import Guard, Runtime, Simulation, World, WorldError
 
@@ -149,6 +151,21 @@ def test_inline_leaves_the_hosts_threads_and_bridges_alone_during_a_cell(secret)
         )
         assert ada.execute("fetch(); secret.read_text()").error.kind == "Refused"
         assert "swordfish" in secret.read_text()
+
+
+def test_a_signal_that_arrives_during_a_collection_is_not_lost():
+    class Cycle:
+        __del__ = staticmethod(_thread.interrupt_main)  # no Python code, which would handle it
+
+    with Runtime("inline") as rt:
+        rt.execute("1")
+    gc.collect()
+    with pytest.raises(KeyboardInterrupt):
+        garbage = Cycle()
+        garbage.me = garbage
+        del garbage
+        gc.collect()
+        (lambda: None)()
 
 
 def test_inline_lets_the_hosts_garbage_clean_up_during_a_cell(secret):

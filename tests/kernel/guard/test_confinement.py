@@ -184,17 +184,17 @@ def test_an_editable_package_imports_but_no_folder_is_open_for_being_on_the_path
 
 OLDER_LINUX = """
 import errno, os, sys
-from townsim.kernel.guard import landlock
-from townsim.kernel.guard.policy import Grants
-from townsim.kernel.guard.warden import enclose_process
+from townsim.kernel.guard import linux
+from townsim.protocol.types import Grants
+from townsim.kernel.guard.enforcer import restrict_process
 
 def version():
     if sys.argv[1] == "0":
         raise OSError(errno.ENOSYS, "no such call")
     return int(sys.argv[1])
 
-landlock.version = version
-print(*enclose_process(Grants(audit=False, read=(os.path.abspath("secret.csv"),)), "."))
+linux.landlock_version = version
+print(*restrict_process(Grants(audit=False, read=(os.path.abspath("secret.csv"),)), "."))
 for source in sys.argv[2:]:
     try:
         exec(source)

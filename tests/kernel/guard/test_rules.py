@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 import pytest
+from backends import without_ray  # noqa: F401
 from sample_worlds import Farmer, Village, code
 
 from townsim import (

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from townsim import Experiment, UsageError
-from townsim.orchestrator.experiments.plan_file import shipped_plans
+from townsim.orchestrator.experiments.plan import shipped_plans
 
 
 def load(text, **changes):

@@ -1,8 +1,11 @@
-"""Running a plan: its trials, its budget, its failures and its second sitting."""
+"""Running a plan: its trials, its budget, its failures and running it again."""
 
 import asyncio
 import csv
 import random
+import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -21,7 +24,7 @@ from townsim import (
     World,
     action,
 )
-from townsim.orchestrator.experiments import remote
+from townsim.orchestrator.experiments import trial as remote
 
 
 class Saver(Character):
@@ -105,6 +108,15 @@ def test_personas_are_found_beside_the_plan():
     assert {cell["author"] for cell in cells} == {"Ada", "Bo"}
 
 
+def test_a_plan_names_the_encoding_of_its_personas():
+    Path("people.csv").write_bytes("name\nŁukasz\nBo\n".encode("cp1250"))
+    plan = 'world = "town"\nseeds = 1\nticks = 1\npersonas = "people.csv"\nencoding = "cp1250"'
+    Path("plan.toml").write_text(plan + "\n[conditions.a]")
+    results = Experiment.load("plan.toml").run(backend="inline")
+    cells = Run.open(results.path / results.trials[0].run_file).cells()
+    assert {cell["author"] for cell in cells} == {"Łukasz", "Bo"}
+
+
 def test_the_tables_are_tidy_and_hold_no_formula():
     results = run(conditions={"baseline": {}, "=2+2": {"settings": {"rate": 3}}})
     rows = {path.stem: list(csv.DictReader(path.open())) for path in Path("out").glob("*.csv")}
@@ -114,9 +126,19 @@ def test_the_tables_are_tidy_and_hold_no_formula():
         "seed": "1",
         "metric": "coins",
         "value": str(3 * base),
+        "stepped_down": "0",
     }
     assert float(rows["differences"][0]["mean"]) == 2 * float(rows["summary"][0]["mean"])
     assert (len(rows["trials"]), len(rows["series"])) == (4, 16)
+
+
+def test_a_step_down_shows_in_every_table_of_the_condition_that_had_it():
+    weak = ScriptedModel(lambda request: '{"action": "wait"}' if request.schema else "Hmm.")
+    results = run(conditions={"baseline": {"model": earning()}, "weak": {"model": weak}})
+    assert [trial.stepped_down for trial in results.trials] == [0, 0, 2, 2]
+    for name, expected in ("results", "0022"), ("summary", "02"), ("differences", "2"):
+        rows = csv.DictReader(Path(f"out/{name}.csv").read_text().splitlines())
+        assert "".join(row["stepped_down"] for row in rows) == expected
 
 
 def test_branches_share_a_prefix_that_is_paid_for_once():
@@ -227,7 +249,7 @@ def test_a_folder_of_other_files_or_in_use_is_refused():
 
 
 def test_a_trial_played_in_legs_on_a_ray_worker_ends_in_the_same_state(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_LEG", 0.0)
+    monkeypatch.setattr(remote, "FIRST_SEGMENT", 0.0)
     plan = {"seeds": 1, "ticks": 2, "at": [{"tick": 2, "code": "bank.rate = 3"}]}
     [there], [here] = run("there", backend="ray", **plan).trials, run("here", **plan).trials
     assert there == here and there.status == "finished"
@@ -262,3 +284,19 @@ def test_conditions_vary_notes_and_edited_notes_are_another_plan():
     assert shown == [True, False]
     with pytest.raises(UsageError, match="trials of noted, and notes has changed"):
         run(seeds=1, ticks=1, notes={"Saver.earn": "Earn much."}, conditions=conditions)
+
+
+def test_a_released_experiment_is_continued_with_more_seeds():
+    shutil.copytree(Path(__file__).parents[2] / "fixtures/others-1/experiment", "old")
+    first = Path("old/trials/lucky/seed-0.db")
+    with closing(sqlite3.connect(first)) as db:
+        [source] = db.execute("SELECT text FROM sources").fetchone()
+    Path("bazaar.py").write_text(source)
+    before = first.read_bytes()
+    conditions = {"plain": {}, "lucky": {"settings": {"luck": 1.0}}}
+    experiment = Experiment("bazaar.py", seeds=2, ticks=1, conditions=conditions)
+    ran = []
+    results = experiment.run("old", backend="process", on_progress=lambda p: ran.append(p.ended))
+    assert results.complete and len(results.trials) == 4
+    assert [trial.seed for trial in ran if trial] == [1, 1]
+    assert first.read_bytes() == before

@@ -1,30 +1,18 @@
 """Opens reports in headless Chromium. A console message or a request fails the test."""
 
 import os
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browser import launched
+from playwright.sync_api import expect
 
-FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
 expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
 def visit():
     """Gives the page of a file, once it is drawn. Its `complaints` should stay empty."""
-    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
-    if path is None:
-        pytest.skip("there is no chromium on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
+    with launched() as browser:
 
         def visit(file, address=""):
             page = browser.new_page(viewport={"width": 1440, "height": 1000}, offline=True)
@@ -38,4 +26,3 @@ def visit():
             return page
 
         yield visit
-        browser.close()

@@ -6,6 +6,7 @@ import re
 from xml.etree import ElementTree
 
 import pytest
+from haggling import Refereed, models
 from playwright.sync_api import expect
 
 from townsim import (
@@ -115,13 +116,13 @@ def seat(page, agent):
 def test_the_slider_moves_the_map_and_the_metrics(page, town):
     for tick in (1, 8):
         go(page, tick, "Ada")
-        places = page.locator("#map text").evaluate_all(
-            "all => all.map(t => [t.textContent, t.getAttribute('x'), t.getAttribute('y') - 67])"
+        places = page.locator("#map .sign").evaluate_all(
+            "all => all.map(sign => [sign.textContent, sign.dataset.at.split(',').map(Number)])"
         )
         for each in town.state(tick):
             if each["class"] == "Resident":
                 at = seat(page, each["entity"])
-                nearest = min(places, key=lambda place: math.dist(at, (float(place[1]), place[2])))
+                nearest = min(places, key=lambda place: math.dist(at, place[1]))
                 assert nearest[0] == each["place"]
         shown = page.locator("#metrics figure", has_text="sheltered").locator("output")
         assert float(shown.inner_text()) == town.metrics()[tick]["sheltered"]
@@ -166,7 +167,7 @@ def test_an_intervention_is_marked_and_followed(page):
     rules = page.locator("#metrics .js-plotly-plot").evaluate_all(
         "all => all.map(chart => chart.layout.shapes.map(shape => shape.x0))"
     )
-    assert rules == [[5]] * 7
+    assert rules == [[5]] * 12
     go(page, 0, "Ada")
     page.locator(".marks button").click()
     expect(page.locator("#now")).to_contain_text("Tick 5")
@@ -204,7 +205,8 @@ def test_the_map_and_a_chart_save_as_svg(page):
 def house(tmp_path_factory, visit):
     def reply(request):
         tick = next(ticks[request.agent])
-        code = f"raise ValueError({MARKUP!r})" if tick == 3 else f"me.say({MARKUP!r} + '{tick}')"
+        failing = f"def check():\n    raise ValueError({MARKUP!r})\ncheck()"
+        code = failing if tick == 3 else f"me.say({MARKUP!r} + '{tick}')"
         return f"{MARKUP}\n```python\n{code}\n```"
 
     ticks = {name: iter(range(1, 9)) for name in (NAME, "__proto__")}
@@ -233,12 +235,14 @@ def test_failures_and_tokens_are_counted(house):
     run, page = house
     tokens = sum(call["prompt_tokens"] + call["completion_tokens"] for call in run.calls())
     figures = dict(zip(*(page.locator(tag).all_inner_texts() for tag in ("dt", "dd")), strict=True))
-    assert (figures["failed"], figures["model calls"], figures["tokens"]) == (
+    assert (figures["failed"], figures["scripted replies"], figures["tokens"]) == (
         "2",
         "6",
         f"{tokens:,}",
     )
+    assert "model calls" not in figures
     expect(page.locator("header")).to_contain_text("scripted, with no language model")
+    expect(page.locator("#failures td").nth(1)).to_contain_text("ValueError: ")
     page.locator("#failures td .link").click()
     expect(page.locator("#turn .error")).to_contain_text("ValueError")
 
@@ -256,6 +260,20 @@ def test_coordinates_make_a_map_and_a_range_limits_the_turns(visit):
     assert seat(page, "ant1")[0] > x == below[0] and seat(page, "ant1")[1] == y < below[1]
     expect(page.locator('#map [data-agent="ant0"]')).to_be_hidden()
     expect(page.locator("#turn")).to_contain_text("holds the turns of ticks 2 to 3")
+
+
+def test_rounds_retirement_and_the_game_master_are_shown(visit):
+    with Simulation(Refereed, model=models(), backend="inline") as sim:
+        sim.run(2)
+    page = visit(Run.open(sim.path).report(), "#tick=2&agent=h3")
+    expect(page.locator("[data-part=wrote] .note")).to_have_text(["Round 1:", "Round 3:"])
+    expect(page.locator("#side")).to_contain_text("left in tick 2")
+    expect(page.locator('#map [data-agent="h3"]')).to_be_hidden()
+    expect(page.locator("#side option")).to_have_text(
+        ["h0", "h1", "h2", "h3", "world", "orchestrator"]
+    )
+    go(page, 2, "world")
+    expect(page.locator("[data-part=calls]")).to_contain_text("Price of salt in 2?")
 
 
 def test_a_fork_shows_where_it_parts_from_its_parent(town, visit):
@@ -297,6 +315,16 @@ def test_an_experiment_counts_its_shared_prefix_and_shows_unusable_replies(visit
     expect(header).to_contain_text(re.compile(r"2 steps gave no cell.*model calls2tokens"))
 
 
+def test_a_step_down_is_named_at_the_head_of_an_experiment_and_of_its_run(visit):
+    model = ScriptedModel(lambda request: '{"action": "wait"}' if request.schema else "Hmm.")
+    plan = Experiment("commons", seeds=1, agents=2, ticks=1, model=model)
+    [trial] = plan.run("weak", backend="inline").trials
+    header = visit(write_report("weak")).locator("header")
+    expect(header).to_contain_text("stepped down from code to choice in 1 trial")
+    header = visit(write_report(f"weak/{trial.run_file}")).locator("header")
+    expect(header).to_contain_text("2 agents stepped down from code to choice")
+
+
 def test_a_pipeline_shows_its_stages_and_attempts(visit):
     def halve(raw, feedback=None):
         return raw // 2 if feedback else raw
@@ -317,6 +345,22 @@ def test_a_pipeline_shows_its_stages_and_attempts(visit):
     expect(page.locator("#stages td .tag")).to_have_text(["rejected", "passed", "passed"])
     expect(page.locator("#stages table")).to_contain_text(MARKUP)
     expect(page.locator("[data-part=calls]")).to_contain_text("text = str(half)")
+
+
+def test_a_pipelines_page_previews_outputs_and_has_one_time_line_for_all_passes(visit):
+    import pandas as pd
+
+    first = Stage(lambda: pd.DataFrame({"word": [MARKUP[:9]] * 50}), outputs=["table"])
+    second = Stage(lambda n: 6 // n, inputs=["n"], each="n", outputs=["part"], required=False)
+    Pipeline([first], out="stages.db").run()
+    Pipeline([second], out="stages.db").run(n=[2, 0])
+    page = visit(write_report("stages.db"))
+    expect(page.locator(".stage pre")).to_contain_text("50 rows, 1 column")
+    expect(page.locator(".stage pre")).to_contain_text(MARKUP[:9])
+    expect(page.locator(".stage .item")).to_have_text(["[0]3", "[1]failed"])
+    expect(page.locator("#stages .ytick text")).to_have_count(3)
+    page.locator("#stages select").select_option(label="Pass 1 of 2")
+    expect(page.locator(".stage h2")).to_have_text(["table"])
 
 
 def test_a_plain_runtime_shows_its_sessions(visit):

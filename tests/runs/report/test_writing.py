@@ -15,7 +15,8 @@ import pytest
 from sample_worlds import Village
 
 from townsim import Run, Runtime, Simulation, UsageError
-from townsim.runs.report import turns, write_report
+from townsim.runs.report import ticks as turns
+from townsim.runs.report import write_report
 
 TRAP = """
 import os
@@ -111,6 +112,21 @@ def test_a_fork_and_its_parent_may_be_named_in_either_order():
     )
     assert one.read_bytes() == other.read_bytes()
     assert data_of(one)["fork"]["firstTick"] == 2
+
+
+def test_a_renamed_parent_is_known_by_its_state_and_a_sibling_is_no_parent():
+    def sides(first, second):
+        data = data_of(write_report(first, "page.html", parent=second))
+        return data["file"], data["fork"]["parent"], data["fork"]["tick"]
+
+    for parent, tick, name in ("a.db", 1, "sibling.db"), ("b.db", 2, "grandchild.db"):
+        with Simulation.fork(parent, tick, backend="inline", out=name) as fork:
+            fork.run(1)
+    Path("a.db").rename("first.db")
+    Path("b.db").rename("second.db")
+    for parent, child, tick in ("first.db", "second.db", 1), ("second.db", "grandchild.db", 2):
+        assert sides(parent, child) == sides(child, parent) == (child, parent, tick)
+    assert sides("second.db", "sibling.db") == ("second.db", "sibling.db", None)
 
 
 def test_another_run_under_the_parent_s_name_is_not_taken_for_it():

@@ -38,7 +38,7 @@ def attached(folder):
 
 
 @pytest.fixture(scope="module")
-def guest(owner, home):
+def client(owner, home):
     with attached(home) as program:
         yield program
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from townsim.worlds.automl.formulas import compute
+from townsim.worlds.automl.portable.formulas import compute
 
 ROWS = pd.DataFrame(
     {
@@ -26,6 +26,11 @@ ROWS = pd.DataFrame(
         ("df.code.str.len() + df.a.fillna(0).clip(upper=5)", [8, 8]),
         ("df.day.dt.dayofweek >= 5", [True, False]),
         ("df.day - df.day", [0, 0]),
+        ("(df['day'] - pd.Timestamp('2024-01-05')).dt.total_seconds()", [86_400, 345_600]),
+        ("(pd.to_datetime(df.day) - pd.Timestamp('2024-01-05')) / pd.Timedelta(hours=1)", [24, 96]),
+        ("df.day.dt.isocalendar().week + df.day.dt.is_month_end", [1, 2]),
+        ("df.day.dt.day_name()", ["Saturday", "Tuesday"]),
+        ("np.clip(np.power(df.a.replace(0, np.nan), 2), 20, 50)", [20, 50]),
     ],
 )
 def test_a_row_has_the_same_value_alone_as_among_others(formula, first_two):
@@ -48,6 +53,9 @@ def test_a_row_has_the_same_value_alone_as_among_others(formula, first_two):
         "df.a.clip([1, 2, 3])",
         "df.a.fillna(0, limit=1)",
         "df.a.map(len)",
+        "df.a.replace(4)",
+        "df.day - pd.Timestamp('now')",
+        "pd.to_datetime(df.code)",
         "np.sqrt(df.a, df.a)",
         "np.load('file')",
         "df.code * 1000",

@@ -11,7 +11,7 @@ import pytest
 
 from townsim import UsageError
 from townsim.worlds.automl import automl
-from townsim.worlds.automl.problem import pose
+from townsim.worlds.automl.problem import make_problem
 from townsim.worlds.automl.table import from_frame, read_table
 
 FRAME = pd.DataFrame(
@@ -41,7 +41,7 @@ def saved(tmp_path, content):
 
 def read(tmp_path, content, target="label", sheet=None, **how):
     table = read_table(saved(tmp_path, content), target, sheet)
-    return pose(table, target, **how), table.notes
+    return make_problem(table, target, **how), table.notes
 
 
 FORMS = {
@@ -95,7 +95,9 @@ def test_a_table_is_the_same_however_it_was_saved(tmp_path, form):
 )
 def test_a_column_is_read_as_it_was_meant(name, cells, values):
     frame = pd.DataFrame({name: list(cells) * (40 // len(cells)), "label": FRAME.label})
-    assert list(pose(from_frame(frame, "label"), "label").rows[name][: len(values)]) == values
+    assert (
+        list(make_problem(from_frame(frame, "label"), "label").rows[name][: len(values)]) == values
+    )
 
 
 def test_what_is_skipped_or_unreadable_is_noted_with_its_line(tmp_path):
@@ -152,7 +154,14 @@ MISTAKES = [
     (CSV, {"drop": ["city", "joined", "weight"]}, "no column is left"),
     (CSV.replace("leave", "gone", 1), {"metric": "roc_auc_ovr"}, "'gone' is missing from one side"),
     (CSV, {"model": "qwen3"}, "such as OpenAIModel"),
+    (CSV, {"encoding": "ansi-x"}, "'ansi-x' is not an encoding"),
     (CSV, {"seed": -1}, "seed must be"),
+    (CSV.replace("Oslo", "NA"), {"target": "city"}, "line 4: 'NA'.*--na-labels class"),
+    (FRAME.assign(label=[[1]] * 40).to_parquet(), {}, "the target 'label' holds lists"),
+    (CSV, {"describe": {"wieght": "kg"}}, "Did you mean 'weight'"),
+    (CSV, {"describe": "columns.csv"}, "given as dictionary"),
+    (CSV, {"dictionary": "t.csv"}, "t.csv: no row names a column"),
+    (CSV, {"goal": "x" * 60_000}, "may have 50,000"),
 ]
 
 
@@ -172,6 +181,11 @@ def test_a_mistake_is_named_before_anything_is_started_or_written(
         (["TRUE", "false"], [False, True]),
         (["None", "Mild"], ["Mild", "None"]),
         (["Aa", "AA"], ["AA", "Aa"]),
+        (["007", "012"], ["007", "012"]),
+        (["007", "7"], ["007", "7"]),
+        (["5 kg", "10 kg"], ["10 kg", "5 kg"]),
+        (["+", "-"], ["+", "-"]),
+        (["1", "?"], ["1", "?"]),
     ],
 )
 def test_labels_keep_their_type_and_spelling(tmp_path, cells, labels):
@@ -179,11 +193,36 @@ def test_labels_keep_their_type_and_spelling(tmp_path, cells, labels):
     assert repr(problem.labels.tolist()) == repr(labels)
 
 
+@pytest.mark.parametrize(
+    ("cells", "gap", "choice", "labels"),
+    [
+        (["EU", "AS", "NA"], "", "class", ["AS", "EU", "NA"]),
+        (["EU", "AS", "NA"], "", "missing", ["AS", "EU"]),
+        (["EU", "AS", "NA"], "NA", None, ["AS", "EU"]),
+        (["yes", "no", "NA"], "", None, ["no", "yes"]),
+        (["+", "-", "?"], "", None, ["+", "-"]),
+        (["1", "2", "-"], "", "class", ["-", "1", "2"]),
+    ],
+)
+def test_a_mark_for_missing_is_a_class_if_the_table_or_the_user_says_so(
+    tmp_path, cells, gap, choice, labels
+):
+    lines = "".join(f"{n or gap},{cells[n % 3]}\n" for n in range(60))
+    problem, notes = read(tmp_path, "x,label\n" + lines, na_labels=choice)
+    assert problem.labels.tolist() == labels
+    assert choice or "--na-labels" in notes[0]
+
+
+def test_a_frame_s_labels_of_text_stay_text():
+    frame = FRAME.assign(label=["1", "2"] * 20)
+    assert make_problem(from_frame(frame, "label"), "label").labels.tolist() == ["1", "2"]
+
+
 @pytest.mark.parametrize("target", ["label", "weight"])
 def test_no_group_is_split_and_no_fold_learns_from_the_future(target):
     frame = pd.concat([FRAME.assign(club=range(40))] * 3)
-    by_group = pose(from_frame(frame, target), target, group="club")
-    in_time = pose(from_frame(frame, target), target, order="joined")
+    by_group = make_problem(from_frame(frame, target), target, group="club")
+    in_time = make_problem(from_frame(frame, target), target, order="joined")
     for problem in (by_group, in_time):
         train, held = problem.hold_out(seed=1)
         assert sorted([*train, *held]) == list(range(len(problem.y)))

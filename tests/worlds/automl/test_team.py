@@ -13,8 +13,7 @@ from sklearn.metrics import fbeta_score, make_scorer, r2_score
 
 from townsim import ModelUnavailable, Run, Runtime, ScriptedModel, Session, UsageError
 from townsim.worlds.automl import automl
-from townsim.worlds.automl.critique import criticise, invent
-from townsim.worlds.automl.training import Study
+from townsim.worlds.automl.tools import Study, criticise, invent
 
 QUICK = {"backend": "inline", "time": 1000, "trainers": 1}
 
@@ -225,6 +224,31 @@ def test_the_rules_alone_learn_from_messy_columns_in_time_order():
 
 
 BRIEF = QUICK | {"time": 0.001}
+
+
+def test_the_rules_alone_are_one_pass_with_no_model_call(tmp_path):
+    automl(PARCELS, "LATE", out=tmp_path, **BRIEF | {"trainers": 2})
+    stages = Run.open(tmp_path / "run.db").stages()
+    assert any(stage["name"].startswith("fit") for stage in stages)
+    assert {(stage["pass"], stage["status"]) for stage in stages} == {(1, "passed")}
+    assert len({stage["name"] for stage in stages}) == len(stages)
+    assert Run.open(tmp_path / "run.db").calls() == []
+
+
+def test_an_interrupted_search_reuses_its_trials_for_the_same_table_alone(caplog):
+    def interrupt(step):
+        if "so far" in step.did:
+            raise KeyboardInterrupt
+
+    def reused(table):
+        result = automl(table, "late", out="out", overwrite=True, **BRIEF)
+        return [x["name"] for x in Run.open(result.run_file).stages() if x["status"] == "reused"]
+
+    with pytest.raises(KeyboardInterrupt):
+        automl(PARCELS, "late", out="out", on_step=interrupt, **BRIEF)
+    assert "start it again with --out" in caplog.text
+    assert reused(PARCELS.assign(house=PARCELS.house + 1)) == []
+    assert reused(PARCELS) == ["data agent", "round 1: batch 1"]
 
 
 def miss(truth, predictions):

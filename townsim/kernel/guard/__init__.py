@@ -1,1 +1,1 @@
-"""The narrow start: rules for cells, an audit of what runs, and confinement of the process."""
+"""Restricts cells in three layers: rules for their source, an audit hook, and Linux confinement."""

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import re
+import sys
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,18 @@ SAFE_MODULES = frozenset(
         textwrap time typing unicodedata urllib.parse uuid warnings zlib zoneinfo""",
     )
 )
+ANALYSIS_MODULES = frozenset(
+    re.findall(
+        r"\S+",
+        """argparse ast binascii bz2 codecs colorsys concurrent configparser email errno filecmp
+        fileinput gc glob gzip hmac importlib inspect ipaddress keyword
+        locale logging lzma mimetypes multiprocessing os pathlib pickle platform reprlib secrets
+        shlex shutil sqlite3 stat sys tarfile tempfile threading timeit tomllib traceback
+        tracemalloc types unittest wave weakref xml zipfile cProfile pstats""",
+    )
+)
+"""The standard modules that `Guard.for_analysis()` adds."""
+FOR_ANALYSIS = "For analysis code, the runtime's owner can give guard=Guard.for_analysis()."
 
 _WORD = re.compile(r"\w+")
 _MAY_MEDDLE = re.compile(r"\.(?:_[^_]|\w+ *[-+*/|]?=[^=])|del ")
@@ -168,6 +181,10 @@ class ImportRule(Rule):
         names = [*sorted(packages), *sorted(self.allow)]
         offered = [n for n in dict.fromkeys(names) if self.permits(n, packages) and n[0] != "_"]
         others = f"You can import: {', '.join(offered)}." if offered else "Use what you were given."
+        top = module.partition(".")[0]
+        is_package = top not in {"", "townsim", *sys.stdlib_module_names}
+        if (is_package or within(module, ANALYSIS_MODULES)) and not within(module, self.deny):
+            others += f" {FOR_ANALYSIS}"
         return f"{module} cannot be imported, as it is not among this runtime's packages. {others}"
 
     def check(self, cell: Code) -> Iterator[Finding]:

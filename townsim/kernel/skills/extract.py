@@ -11,10 +11,10 @@ from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
 from townsim.errors import Refused
-from townsim.kernel.compiling import FILENAME
-from townsim.kernel.sessions import Session
+from townsim.kernel.cells.compile import FILENAME
+from townsim.kernel.sessions import SessionState
+from townsim.state.encoding import PRIMITIVE_TYPES
 from townsim.state.rights import CELL_MODULE
-from townsim.state.scalars import PRIMITIVE_TYPES
 
 MAX_CONSTANT = 20_000
 """Characters of one value that is written out."""
@@ -64,9 +64,11 @@ def _literal(value: Any) -> str:
         return ""
 
 
-class Extractor:
+class FunctionExtractor:
+    """The writer of one module, which follows the names that a session's function reads."""
+
     def __init__(
-        self, session: Session, source_of: Callable[[str], str], provided: Collection[str]
+        self, session: SessionState, source_of: Callable[[str], str], provided: Collection[str]
     ) -> None:
         """`source_of` gives the cell that set a variable. Any session has the `provided` names."""
         self.session = session

@@ -19,19 +19,20 @@ import msgspec
 from townsim.errors import UsageError
 
 MARK = b'<meta name="generator" content="townsim report">'
-_STYLES = "page views media"
-_SCRIPTS = (
-    "base charts clock grounds map agent why influence costs fork pipeline experiment run main"
-)
+_FIRST = ("base.js", "address.js", "page.css", "views.css")
+_LAST = ("main.js", "media.css")
+
+
+def as_json(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value, enc_hook=str)
+    except UnicodeEncodeError:
+        return json.dumps(_finite(value), default=str).encode()
 
 
 def pack(value: Any) -> str:
     """As gzipped JSON in base64: small, and nothing in it can be taken for markup."""
-    try:
-        text = msgspec.json.encode(value, enc_hook=str)
-    except UnicodeEncodeError:
-        text = json.dumps(_finite(value), default=str).encode()
-    return _zipped(text)
+    return _zipped(as_json(value))
 
 
 def _finite(value: Any) -> Any:
@@ -62,12 +63,22 @@ def _plotly() -> tuple[str, str]:
 
 
 def _asset(name: str) -> str:
-    return files("townsim.runs.report").joinpath(name).read_text(encoding="utf-8")
+    return files("townsim.runs.report").joinpath("static", name).read_text(encoding="utf-8")
 
 
-def render(title: str, parts: Mapping[str, str]) -> bytes:
-    """`parts` are packed. The page opens `main` at once, and the others when it needs them."""
-    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
+def _joined(suffix: str) -> str:
+    """All the static files of one kind. Between the first and the last, they go by name."""
+    found = {each.name for each in files("townsim.runs.report").joinpath("static").iterdir()}
+    names = (*_FIRST, *sorted(found.difference(_FIRST, _LAST)), *_LAST)
+    return "\n".join(_asset(name) for name in names if name.endswith(suffix))
+
+
+def render(title: str, parts: Mapping[str, str], *, live: bool = False) -> bytes:
+    """`parts` are packed. The page opens `main` at once, and the others when it needs them.
+
+    A `live` page has none, and may ask its own server for data.
+    """
+    script = '"use strict";\n' + _joined(".js")
     plotly, plotly_digest = _plotly()
     blocks = (
         f'<script type="text/plain" id="part-{name}">{content}</script>'
@@ -76,7 +87,8 @@ def render(title: str, parts: Mapping[str, str]) -> bytes:
     page = Template(_asset("page.html")).substitute(
         title=html.escape(title),
         digests=f"{_digest(script)} {plotly_digest}",
-        style="\n".join(_asset(f"{name}.css") for name in _STYLES.split()),
+        server="'self'" if live else "'none'",
+        style=_joined(".css"),
         parts="\n".join(blocks),
         script=script,
     )

@@ -1,0 +1,4 @@
+"""The commands, one to a module.
+
+`townsim --help` imports every module here, so each imports the rest of townsim only on use.
+"""

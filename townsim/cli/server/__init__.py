@@ -1,0 +1,1 @@
+"""The server of the live page, for `townsim serve` and `--serve`."""

@@ -1,0 +1,1 @@
+"""Describes what a session can use, for prompts, help and tool schemas."""

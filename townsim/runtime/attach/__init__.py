@@ -1,0 +1,1 @@
+"""Lets other processes use a named runtime."""

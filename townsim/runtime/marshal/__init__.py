@@ -1,0 +1,1 @@
+"""Packs the host's objects for a kernel, and safely rebuilds what comes back."""
