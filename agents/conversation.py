@@ -34,7 +34,7 @@ from townsim.agents.prompts import with_notes
 from townsim.errors import ContextOverflow, ModelError, ModelUnavailable, UsageError
 from townsim.protocol.images import Image
 from townsim.runtime.results import CellResult
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 Call = Callable[[Request], Awaitable[Reply]]
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from townsim.agents.models.base import ToolCall, Usage, money_spent
 from townsim.runtime.results import CellResult
-from townsim.state.encoding import added_field
+from townsim.state.codec.encoding import added_field
 
 StopReason = Literal[
     "finished", "answered", "max_steps", "unusable_replies", "model_error", "budget"

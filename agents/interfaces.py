@@ -14,7 +14,7 @@ from townsim.agents.menu import LIMITS_HEADING, MENU_HEADING, NO_LIMITS, WAIT, B
 from townsim.agents.models.base import Message, Reply
 from townsim.agents.parsing import is_pass, parse_code, parse_json, prose_of
 from townsim.protocol import PromptContext
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.state.prompt import filled
 from townsim.util import check_choice
 

@@ -12,7 +12,7 @@ import msgspec
 import yaml
 
 from townsim.errors import StorageError, UsageError
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.util import PathLike, did_you_mean, write_atomically
 
 FORMAT = 1

@@ -14,7 +14,7 @@ from townsim.kernel.cells.compile import parse_cell
 from townsim.protocol import ActionSpec, PromptContext
 from townsim.protocol.names import KEPT_AS
 from townsim.runtime.results import CellResult
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.state.prompt import Prompt, filled
 
 MAX_CHANGES_TOLD = 6

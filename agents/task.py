@@ -64,8 +64,8 @@ from townsim.runtime.ref import Address
 from townsim.runtime.results import result_of, waits
 from townsim.runtime.session import Session
 from townsim.state.arguments import TypeCheck, type_text
+from townsim.state.codec.encoding import valid_text
 from townsim.state.contracts import conforming
-from townsim.state.encoding import valid_text
 from townsim.storage.approvals import HeldCell, held_cell, hold, segments_of
 from townsim.storage.journal import JournalRecord
 from townsim.storage.model_calls import ASIDES, PastCell

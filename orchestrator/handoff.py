@@ -11,7 +11,7 @@ from townsim.runtime.client import check_trust, check_type, renewed_client
 from townsim.runtime.handoff import Contract, End, transfer_object
 from townsim.runtime.ref import Address, Ref
 from townsim.runtime.session import Session
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 
 def _end(party: Agent | Session, role: str, name: str) -> End:

@@ -36,7 +36,7 @@ from townsim import (
     compare,
 )
 from townsim.orchestrator.simulation.world_loader import stored_sources
-from townsim.state.encoding import added_field
+from townsim.state.codec.encoding import added_field
 from townsim.state.objects.strategies import walk
 from townsim.storage.journal import read_definitions
 

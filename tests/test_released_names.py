@@ -11,8 +11,8 @@ from pathlib import Path
 
 from townsim import Runtime, Scene, Usage
 from townsim.released_names import current_name, released_name
-from townsim.state.catalog import Catalog
-from townsim.state.encoding import Encoder
+from townsim.state.codec.catalog import Catalog
+from townsim.state.codec.encoding import Encoder
 
 NAMES = (Path(__file__).parent / "fixtures" / "released_names.txt").read_text().split()
 

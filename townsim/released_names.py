@@ -60,6 +60,7 @@ _MOVED = {
     "state.containers": ("state.containers.types", "plain"),
     "state.dicts": ("state.containers.types", "TrackedDict _Items _Keys _Values _View"),
     "state.edits": ("state.containers.base", ""),
+    "state.encoding": ("state.codec.encoding", "Untrackable"),
     "state.keeping": ("state.containers.values", "unboxed"),
     "state.lists": ("state.containers.types", "TrackedList"),
     "state.ordering": ("state.ordered_set", "OrderedSet SetAlgebra _combined"),

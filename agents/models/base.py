@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol
 
 from townsim.errors import ModelError, UsageError
 from townsim.protocol.images import Image
-from townsim.state.encoding import added_field
+from townsim.state.codec.encoding import added_field
 
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 800

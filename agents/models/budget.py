@@ -19,7 +19,7 @@ from townsim.agents.models.base import (
 )
 from townsim.agents.models.prices import Prices, Pricing, pricing_of
 from townsim.errors import BudgetSpent, ModelError, ModelUnavailable, UsageError
-from townsim.state.encoding import added_field
+from townsim.state.codec.encoding import added_field
 
 _UNBOUNDED_REPLY = 4_096
 """Tokens set aside for a reply of a model that has no `max_tokens`."""

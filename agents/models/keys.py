@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from townsim.agents.models.endpoint import Address
+from townsim.agents.models.http.endpoint import Address
 from townsim.agents.models.provider import _BEDROCK, PROVIDERS, Provider
 from townsim.errors import UsageError
 from townsim.util import check_choice

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from townsim.agents.models.base import Model
-from townsim.agents.models.endpoint import Address
+from townsim.agents.models.http.endpoint import Address
 from townsim.agents.models.keys import is_own_server, is_variable, known_provider, variable_value
 from townsim.agents.models.openai import OpenAIModel
 from townsim.agents.models.prices import read_prices

@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from townsim.agents.models import openai_http, openai_responses, workarounds
 from townsim.agents.models.base import Reply
-from townsim.agents.models.endpoint import Address
-from townsim.agents.models.failures import AttemptError, FailureKind
+from townsim.agents.models.http import openai_chat, openai_responses, workarounds
+from townsim.agents.models.http.endpoint import Address
+from townsim.agents.models.http.failures import AttemptError, FailureKind
+from townsim.agents.models.http.window import Window, ask_server
 from townsim.agents.models.served import (
     CONNECT_SECONDS,
     Attempt,
@@ -16,7 +17,6 @@ from townsim.agents.models.served import (
     checked_key,
     checked_settings,
 )
-from townsim.agents.models.window import Window, ask_server
 from townsim.errors import UsageError
 from townsim.util import check_choice
 
@@ -93,7 +93,7 @@ class OpenAIModel(ServedModel):
     def _connect(self) -> "openai.AsyncOpenAI":
         import openai
 
-        from townsim.agents.models.connections import client_for, without_openai_headers
+        from townsim.agents.models.http.connections import client_for, without_openai_headers
 
         omitted = without_openai_headers("") if self._withholds else {}
         return openai.AsyncOpenAI(
@@ -113,15 +113,15 @@ class OpenAIModel(ServedModel):
     async def _send(self, client: "openai.AsyncOpenAI", attempt: Attempt) -> Reply:
         request, base = attempt.request, {"model": self.name, **attempt.settings}
         base.pop("api", None)
-        reader: openai_http.Reader
+        reader: openai_chat.Reader
         if self._uses_responses(attempt):
             path = openai_responses.PATH
             body = openai_responses.build(request, base, attempt.rejected)
             reader = openai_responses.ResponseReader(body, attempt.on_text)
         else:
-            path, body = openai_http.PATH, openai_http.build(request, base, attempt.rejected)
-            reader = openai_http.ChatReader(self.name, request, attempt.on_text)
-        return await openai_http.send(client, f"{self.base_url}/{path}", body, reader)
+            path, body = openai_chat.PATH, openai_chat.build(request, base, attempt.rejected)
+            reader = openai_chat.ChatReader(self.name, request, attempt.on_text)
+        return await openai_chat.send(client, f"{self.base_url}/{path}", body, reader)
 
     def _rejected_part(self, failure: AttemptError, attempt: Attempt) -> str | None:
         rejected, may_switch = attempt.rejected, "api" not in self.settings

@@ -9,17 +9,17 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from townsim.agents.models import workarounds
 from townsim.agents.models.base import Reply
-from townsim.agents.models.endpoint import Address
-from townsim.agents.models.failures import AttemptError, FailureKind
+from townsim.agents.models.http import workarounds
+from townsim.agents.models.http.endpoint import Address
+from townsim.agents.models.http.failures import AttemptError, FailureKind
+from townsim.agents.models.http.window import Window
 from townsim.agents.models.served import Attempt, ServedModel, checked_key, checked_settings
-from townsim.agents.models.window import Window
 from townsim.errors import UsageError
 from townsim.util import check_choice
 
 if TYPE_CHECKING:
-    from townsim.agents.models.provider_api import Connection
+    from townsim.agents.models.http.provider_api import Connection
 
 
 class Provider(NamedTuple):
@@ -120,7 +120,7 @@ class ProviderModel(ServedModel):
         )
 
     def _connect(self) -> "Connection":
-        from townsim.agents.models.provider_api import Connection
+        from townsim.agents.models.http.provider_api import Connection
 
         own = _BEDROCK.fullmatch(self.base_url)
         return Connection(

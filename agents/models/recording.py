@@ -28,7 +28,7 @@ from townsim.agents.models.budget import BudgetTracker
 from townsim.agents.spans import traced_call
 from townsim.errors import ContextOverflow, ModelError, ModelUnavailable, StorageError
 from townsim.protocol.images import Image
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.storage.images import load_images, store_images
 from townsim.storage.model_calls import ASIDES, CallRow, Conversations, StoredReply
 

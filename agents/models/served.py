@@ -15,7 +15,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from townsim.agents.models import workarounds
 from townsim.agents.models.base import (
     Reasoning,
     Reply,
@@ -24,10 +23,11 @@ from townsim.agents.models.base import (
     estimate_usage,
     guessed_tokens,
 )
-from townsim.agents.models.endpoint import Address, Endpoint
-from townsim.agents.models.failures import AttemptError, FailureKind
-from townsim.agents.models.window import PromptCounts, Window, overfills, undercounted
-from townsim.agents.models.workers import WorkerPool
+from townsim.agents.models.http import workarounds
+from townsim.agents.models.http.endpoint import Address, Endpoint
+from townsim.agents.models.http.failures import AttemptError, FailureKind
+from townsim.agents.models.http.window import PromptCounts, Window, overfills, undercounted
+from townsim.agents.models.http.workers import WorkerPool
 from townsim.errors import ContextOverflow, ModelError, ModelUnavailable, UsageError
 from townsim.kernel.serialization.modules import API_KEYS
 from townsim.runtime.event_loop import Network, in_thread
@@ -321,7 +321,7 @@ class ServedModel(ABC):
 
     @property
     def _who(self) -> str:
-        from townsim.agents.models.connections import proxy_for, without_login
+        from townsim.agents.models.http.connections import proxy_for, without_login
 
         proxy = proxy_for(self.base_url)
         through = f" through the proxy {without_login(proxy)}" if proxy else ""

@@ -24,7 +24,7 @@ from townsim.kernel.guard.policy import absolute
 from townsim.protocol.names import CODE_FILE, SAVING
 from townsim.runtime.bridges import bridge_of
 from townsim.runtime.client import KernelClient, raised
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.util import PathLike
 
 MAX_SAVED = 1_000

@@ -18,7 +18,7 @@ from townsim.errors import UsageError
 from townsim.kernel.serialization.modules import known_keys
 from townsim.kernel.skills.registry import text_of
 from townsim.protocol.names import CODE_FILE
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 MAX_NAME = 64
 MAX_DESCRIPTION = 1_024

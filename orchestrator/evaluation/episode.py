@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from townsim.agents.events import Answer
-from townsim.agents.models import openai_http
 from townsim.agents.models.base import Message, Reply, Request, Usage
+from townsim.agents.models.http import openai_chat
 from townsim.orchestrator.evaluation.task import Verdict
 from townsim.storage.model_calls import ASIDES
 
@@ -107,7 +107,7 @@ class Episode:
 
 def chat_of(request: Request) -> Chat:
     """`messages`, and any `tools` or `response_format`, just as a server is sent them."""
-    return openai_http.build(request, {}, frozenset())
+    return openai_chat.build(request, {}, frozenset())
 
 
 @dataclass

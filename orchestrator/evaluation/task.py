@@ -16,7 +16,7 @@ from townsim.kernel.cells.tracebacks import error_text
 from townsim.protocol.types import Limits
 from townsim.runtime.client import check_type, client_of
 from townsim.runtime.runtime import Runtime
-from townsim.state.encoding import is_numpy_number
+from townsim.state.codec.encoding import is_numpy_number
 from townsim.util import check_count, signature_of
 
 Check = Callable[..., object]

@@ -6,8 +6,8 @@ from pathlib import Path
 from townsim.errors import TownsimError, WorldError
 from townsim.orchestrator.experiments.conditions import ConditionSpec, Design
 from townsim.orchestrator.simulation.events import TickReport
-from townsim.orchestrator.simulation.lost_turns import NobodyActed
 from townsim.orchestrator.simulation.simulation import Simulation, controls_of, new_simulation
+from townsim.orchestrator.simulation.ticks.lost_turns import NobodyActed
 
 _TICKS = 12
 _PROMPTS = 20

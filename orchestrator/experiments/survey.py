@@ -22,7 +22,6 @@ from townsim.kernel.guard.policy import Guard
 from townsim.orchestrator.experiments.questionnaire import LAST, Questionnaire, questionnaire
 from townsim.orchestrator.simulation.config import ModelAssignment, ModelChoice
 from townsim.orchestrator.simulation.interview import as_it_was, recorded_simulation
-from townsim.orchestrator.simulation.participants import Participants
 from townsim.orchestrator.simulation.questions import (
     Outcome,
     Question,
@@ -30,6 +29,7 @@ from townsim.orchestrator.simulation.questions import (
     put_questions,
 )
 from townsim.orchestrator.simulation.simulation import SimulationOptions, controls_of
+from townsim.orchestrator.simulation.ticks.participants import Participants
 from townsim.runs.answers import AnswerFile, Response, SurveyAnswer, Wave
 from townsim.runs.experiment import ExperimentResults, is_experiment
 from townsim.runs.run import Run

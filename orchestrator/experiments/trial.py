@@ -23,7 +23,7 @@ from townsim.orchestrator.experiments.folder import Folder, write_whole
 from townsim.orchestrator.experiments.models import INTERRUPTED, TrialModels
 from townsim.orchestrator.simulation.records import reading
 from townsim.orchestrator.simulation.simulation import Simulation, new_simulation
-from townsim.orchestrator.simulation.tick import intervention_failed
+from townsim.orchestrator.simulation.ticks.tick import intervention_failed
 from townsim.runs.experiment import TRIALS, Status, Trial
 from townsim.runs.run import Run
 from townsim.runtime.backends.kernel_process import Scratch

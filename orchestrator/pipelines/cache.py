@@ -29,9 +29,9 @@ from townsim.kernel.serialization.modules import is_own, own_sources
 from townsim.orchestrator.pipelines.stage import Stage
 from townsim.protocol import PYTHON
 from townsim.released_names import released_name
-from townsim.state import encoding
 from townsim.state.arguments import type_text
-from townsim.state.encoding import SCALAR_TYPES, valid_text
+from townsim.state.codec import encoding
+from townsim.state.codec.encoding import SCALAR_TYPES, valid_text
 from townsim.state.objects.statics import global_names
 from townsim.state.records import EntityBase
 from townsim.storage.database import to_json

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from townsim.kernel.describe.names import is_a
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 MAX_PREVIEW = 600
 """The most characters in a preview."""

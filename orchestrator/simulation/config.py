@@ -14,14 +14,14 @@ from townsim.agents.models.reply_cap import ReplyCapModel
 from townsim.agents.models.spec import ModelSpec, RecordedModel, spec_of
 from townsim.errors import UsageError
 from townsim.kernel.cells.compile import compile_cell
-from townsim.orchestrator.simulation.director import DIRECTOR, Direction
+from townsim.orchestrator.simulation.ticks.director import DIRECTOR, Direction
 from townsim.protocol import Player
 from townsim.protocol.types import Limits
 from townsim.state.arguments import TypeCheck
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.state.entity import no_such_field
 from townsim.state.fields import Field
-from townsim.state.rights import WORLD
+from townsim.state.permissions.rights import WORLD
 from townsim.state.schema import known_classes, schema_of
 from townsim.state.world import Character, World
 from townsim.util import did_you_mean, signature_of

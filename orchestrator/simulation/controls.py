@@ -4,10 +4,10 @@ from townsim import protocol as p
 from townsim.agents.human import HumanInput
 from townsim.agents.models.base import Model
 from townsim.orchestrator.simulation.events import EventStream
-from townsim.orchestrator.simulation.participants import Participants
 from townsim.orchestrator.simulation.records import RunRecorder
-from townsim.orchestrator.simulation.tick import TickReplay
-from townsim.state.rights import WORLD
+from townsim.orchestrator.simulation.ticks.participants import Participants
+from townsim.orchestrator.simulation.ticks.tick import TickReplay
+from townsim.state.permissions.rights import WORLD
 from townsim.state.world import Scene
 
 

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from townsim.agents.models.base import Usage, money_spent
 from townsim.runtime.results import CellResult
-from townsim.state.encoding import added_field
+from townsim.state.codec.encoding import added_field
 from townsim.state.world import Scene
 
 

@@ -3,7 +3,7 @@
 import inspect
 import re
 
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.state.world import World
 
 _ITEM = re.compile(r"(?:[-*] +)?`?(?P<name>[^`]+?)`?: +(?P<text>\S.*)")

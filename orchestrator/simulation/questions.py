@@ -28,11 +28,11 @@ from townsim.errors import (
 )
 from townsim.kernel.describe.tools import json_schema
 from townsim.orchestrator.simulation.config import ModelAssignment, ModelChoice
-from townsim.orchestrator.simulation.participants import Participants, check_name
+from townsim.orchestrator.simulation.ticks.participants import Participants, check_name
 from townsim.runtime.client import check_type
 from townsim.runtime.event_loop import all_of, block_on
 from townsim.state.arguments import TypeCheck, type_text
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.storage.activity import observations_and_cells
 
 MEMORIES = 10

@@ -17,10 +17,10 @@ from townsim.agents.conversation import Conversation
 from townsim.agents.models.recording import save_conversation
 from townsim.errors import UsageError
 from townsim.orchestrator.simulation.config import RunSettings
-from townsim.orchestrator.simulation.director import Direction
 from townsim.orchestrator.simulation.events import TickReport
+from townsim.orchestrator.simulation.ticks.director import Direction
 from townsim.runtime.client import KernelClient, value_of
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.state.world import Scene
 from townsim.storage import activity, database
 from townsim.storage.database import to_json

@@ -11,7 +11,7 @@ from townsim import protocol as p
 from townsim.errors import UsageError
 from townsim.orchestrator.simulation.config import RunSettings
 from townsim.orchestrator.simulation.records import RunReader, reading
-from townsim.orchestrator.simulation.routine_turn import routine_labels
+from townsim.orchestrator.simulation.ticks.routine_turn import routine_labels
 from townsim.orchestrator.simulation.world_loader import (
     ReplacementCode,
     edited_sources,
@@ -24,7 +24,7 @@ from townsim.runtime.options import RuntimeOptions
 from townsim.runtime.results import describe_change, is_shown, subject_of
 from townsim.runtime.runtime import new_client
 from townsim.state.changes import ChangeSet, FieldChange
-from townsim.state.encoding import to_json
+from townsim.state.codec.encoding import to_json
 from townsim.storage.database import Query
 from townsim.storage.journal import (
     Journal,

@@ -37,7 +37,6 @@ from townsim.orchestrator.simulation.config import (
 )
 from townsim.orchestrator.simulation.controls import Controls
 from townsim.orchestrator.simulation.detached import DetachedRun
-from townsim.orchestrator.simulation.director import DIRECTOR, Directing, Direction, progress_report
 from townsim.orchestrator.simulation.events import (
     EventStream,
     RunEnded,
@@ -50,10 +49,7 @@ from townsim.orchestrator.simulation.events import (
 )
 from townsim.orchestrator.simulation.forecast import Forecast
 from townsim.orchestrator.simulation.fork import pin_parent_refs, plan_fork, repeat_parent_edits
-from townsim.orchestrator.simulation.free_schedule import Free, PendingTurns
-from townsim.orchestrator.simulation.lost_turns import LostTurns
 from townsim.orchestrator.simulation.metric_descriptions import metric_descriptions
-from townsim.orchestrator.simulation.participants import Participants
 from townsim.orchestrator.simulation.questions import InterviewAnswer, Question, put_question
 from townsim.orchestrator.simulation.records import RunRecorder
 from townsim.orchestrator.simulation.replay import Replay, replay
@@ -63,14 +59,23 @@ from townsim.orchestrator.simulation.spending import (
     paid_earlier,
     run_tracker,
 )
-from townsim.orchestrator.simulation.tick import (
+from townsim.orchestrator.simulation.ticks.director import (
+    DIRECTOR,
+    Directing,
+    Direction,
+    progress_report,
+)
+from townsim.orchestrator.simulation.ticks.free_schedule import Free, PendingTurns
+from townsim.orchestrator.simulation.ticks.lost_turns import LostTurns
+from townsim.orchestrator.simulation.ticks.participants import Participants
+from townsim.orchestrator.simulation.ticks.tick import (
     Lockstep,
     Sequential,
     TickReplay,
     hook_value,
     intervention_failed,
 )
-from townsim.orchestrator.simulation.turn import TickCalls
+from townsim.orchestrator.simulation.ticks.turn import TickCalls
 from townsim.orchestrator.simulation.world_loader import (
     ReplacementCode,
     StoredCode,
@@ -83,7 +88,7 @@ from townsim.runtime.client import client_of
 from townsim.runtime.options import BackendName, RuntimeOptions, check_options
 from townsim.runtime.ref import Address
 from townsim.runtime.runtime import open_runtime, serving
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.state.objects.table import class_name
 from townsim.state.records import snake_case
 from townsim.state.world import World

@@ -1,7 +1,7 @@
 """Warnings for the world's author, which travel from the kernel to the host's log."""
 
 from townsim import Entity, action
-from townsim.state.rights import current
+from townsim.state.permissions.rights import current
 
 
 class Alarm(Entity):

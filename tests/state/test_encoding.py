@@ -22,8 +22,8 @@ from state_worlds import Basket, Crop, Offer, Spot, Village
 
 from townsim import Runtime, UsageError
 from townsim.runtime.client import client_of
-from townsim.state.decoding import PlainDecoder
-from townsim.state.encoding import to_json
+from townsim.state.codec.decoding import PlainDecoder
+from townsim.state.codec.encoding import to_json
 from townsim.state.records import record_of
 from townsim.storage import database
 

@@ -8,8 +8,8 @@ import pytest
 from growing_worlds import Chronicle, Diary, Egg, Ledger
 
 from townsim import Entity, Run, Runtime, Simulation, World
-from townsim.state import digests
 from townsim.state.census import Census
+from townsim.state.codec import digests
 from townsim.state.records import node_of, record_of
 
 

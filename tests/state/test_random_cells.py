@@ -9,7 +9,7 @@ from playground import COPYING, Model, Player, Playground, picture, run
 
 from townsim import Runtime
 from townsim.runtime.client import client_of
-from townsim.state.encoding import to_json
+from townsim.state.codec.encoding import to_json
 from townsim.state.records import record_of
 from townsim.state.transaction import SMALL
 

@@ -9,8 +9,8 @@ import pytest
 from barter import Fair, Trader, scripted
 
 from townsim import Simulation
-from townsim.state import encoding
-from townsim.state import encoding as scalars
+from townsim.state.codec import encoding
+from townsim.state.codec import encoding as scalars
 
 PAGE = (Path(__file__).parents[2] / "docs" / "run-file.md").read_text()
 

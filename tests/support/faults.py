@@ -32,7 +32,7 @@ VICTIMS = ("kernel", "actor", "driver")
 DRIVERS = multiprocessing.get_context("forkserver")
 DRIVERS.set_forkserver_preload(
     [
-        *("townsim.orchestrator.simulation.simulation", "townsim.agents.models.connections"),
+        *("townsim.orchestrator.simulation.simulation", "townsim.agents.models.http.connections"),
         *("openai.resources.chat", "aiohttp.web", "psutil", "ray"),
     ]
 )

@@ -13,7 +13,7 @@ from typing import Any, Self
 from townsim.agents.models import REASONING_REPLY_TOKENS
 from townsim.agents.models.base import Model, Reply, Request, Usage
 from townsim.agents.models.budget import Budget, BudgetTracker, SharedBudgetModel, has_limit
-from townsim.agents.models.endpoint import Address
+from townsim.agents.models.http.endpoint import Address
 from townsim.agents.models.named import ModelsFile, chosen_file
 from townsim.agents.models.reply_cap import ReplyCapModel
 from townsim.agents.models.spec import ModelSpec, NamedModel, RecordedModel, spec_of
@@ -25,7 +25,7 @@ from townsim.orchestrator.simulation.controls import Controls
 from townsim.orchestrator.simulation.forecast import Forecast
 from townsim.orchestrator.simulation.simulation import Simulation, controls_of
 from townsim.protocol import Player
-from townsim.state.rights import WORLD
+from townsim.state.permissions.rights import WORLD
 from townsim.state.world import Character
 from townsim.util import money
 

@@ -39,15 +39,15 @@ from townsim.protocol import (
     Table,
     encode,
 )
+from townsim.state.codec.generators import generator_name
 from townsim.state.containers.places import path_to
-from townsim.state.generators import generator_name
 from townsim.state.objects.heap import Root
 from townsim.state.objects.paths import Paths
 from townsim.state.objects.rebuild import FieldDecoder
 from townsim.state.objects.strategies import OPAQUE, Cached, is_value, layout_of
 from townsim.state.ordered_set import OrderedSet
+from townsim.state.permissions.rights import CELL_MODULE, Rights
 from townsim.state.records import EntityBase, Record, Tracked, Writer, blank, node_of, record_of
-from townsim.state.rights import CELL_MODULE, Rights
 from townsim.state.store import Store
 from townsim.state.transaction import Transaction
 

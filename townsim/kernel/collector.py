@@ -15,8 +15,8 @@ from townsim.kernel.sessions import SessionState
 from townsim.state.objects.heap import ObjectNode, Root
 from townsim.state.objects.statics import statics_of, with_statics
 from townsim.state.objects.strategies import address_of, walk
+from townsim.state.permissions.rights import claim, unheld
 from townsim.state.records import EntityBase, Record, record_of
-from townsim.state.rights import claim, unheld
 
 AT_LEAST = 500
 """New entities between two collections, or a quarter of those that the last one left."""

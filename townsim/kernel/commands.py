@@ -17,8 +17,8 @@ from townsim.state.objects.fields import why_untracked
 from townsim.state.objects.heap import Root
 from townsim.state.objects.methods import action_names
 from townsim.state.objects.strategies import is_value
+from townsim.state.permissions.rights import WORLD, Rights
 from townsim.state.records import is_entity
-from townsim.state.rights import WORLD, Rights
 from townsim.state.transaction import Transaction
 from townsim.state.world import World
 

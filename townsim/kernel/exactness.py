@@ -28,12 +28,12 @@ from typing import Any
 from townsim.kernel.cells.hashing import stable_hash
 from townsim.kernel.serialization.pickling import is_cell_function, is_closed_file
 from townsim.kernel.variable_digests import StaticsWatch, globals_used
-from townsim.state.encoding import SCALAR_TYPES
+from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.objects import strategies
 from townsim.state.objects.strategies import WORD, Cached, address_of, is_value, layout_of, parts_of
 from townsim.state.ordered_set import OrderedSet
+from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import EntityBase, Tracked, record_of
-from townsim.state.rights import CELL_MODULE
 
 _KNOWN_PACKAGES = (
     *("_random", "array", "builtins", "collections", "dataclasses", "datetime", "decimal", "enum"),

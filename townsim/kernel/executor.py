@@ -21,9 +21,9 @@ from townsim.protocol import Failure, Outcome
 from townsim.protocol.types import Limits
 from townsim.state.actions import supervising
 from townsim.state.changes import FieldChange
+from townsim.state.permissions.rights import Rights, current, run_as
+from townsim.state.permissions.sight import exceptions
 from townsim.state.records import Writer, record_of
-from townsim.state.rights import Rights, current, run_as
-from townsim.state.sight import exceptions
 from townsim.state.store import Store
 from townsim.state.transaction import Transaction
 

@@ -20,12 +20,12 @@ from townsim.kernel.serialization.pickling import (
 )
 from townsim.kernel.sessions import SessionTable
 from townsim.kernel.skills.activate import new_scope
-from townsim.state.catalog import Catalog
+from townsim.state.codec.catalog import Catalog
 from townsim.state.contracts import complaint_of, conforming
 from townsim.state.objects.copying import independent
 from townsim.state.objects.statics import global_names
+from townsim.state.permissions.rights import run_as
 from townsim.state.records import EntityBase
-from townsim.state.rights import run_as
 from townsim.state.transaction import Transaction
 
 

@@ -23,7 +23,7 @@ from townsim.kernel.simulation.hooks import WorldHooks
 from townsim.kernel.simulation.routines import Routines
 from townsim.kernel.skills.activate import SkillHelpers
 from townsim.kernel.verifier import Verifier
-from townsim.state.catalog import Catalog
+from townsim.state.codec.catalog import Catalog
 from townsim.state.containers import adapters
 from townsim.state.objects.methods import as_action
 from townsim.state.records import record_of

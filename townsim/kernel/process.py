@@ -16,7 +16,7 @@ from townsim.kernel.guard.enforcer import restrict_process
 from townsim.kernel.kernel import Kernel
 from townsim.protocol.framing import PipePoller, read_frame, write_frame
 from townsim.protocol.status import KernelStatus
-from townsim.state.catalog import Catalog
+from townsim.state.codec.catalog import Catalog
 
 _COPYING = (
     protocol.Inject,

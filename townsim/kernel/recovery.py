@@ -12,10 +12,10 @@ from townsim.protocol import (
     Reveal,
 )
 from townsim.state.changes import ChangeSet, FieldChange
-from townsim.state.encoding import to_json
+from townsim.state.codec.encoding import to_json
 from townsim.state.objects.rebuild import Builder, FieldDecoder
+from townsim.state.permissions.rights import Rights, run_as
 from townsim.state.records import blank
-from townsim.state.rights import Rights, run_as
 from townsim.state.schema import schema_of
 from townsim.state.store import NOBODY
 from townsim.state.transaction import Transaction

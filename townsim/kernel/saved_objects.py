@@ -8,7 +8,7 @@ from typing import Any
 
 from townsim.errors import UsageError
 from townsim.protocol import SavedEntity
-from townsim.state.encoding import to_json
+from townsim.state.codec.encoding import to_json
 from townsim.state.objects.heap import Heap, ObjectNode, Root
 from townsim.state.objects.paths import Paths
 from townsim.state.objects.rebuild import Builder

@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-from townsim.state.rights import current
+from townsim.state.permissions.rights import current
 
 _GLOBAL: Any = vars(random)["_inst"]
 _Twister: Any = random.Random.__base__
@@ -25,7 +25,7 @@ _NUMPY = "numpy.random"
 _REBUILDERS = (
     f"{_NUMPY}._pickle",
     "townsim.kernel",
-    "townsim.state.decoding",
+    "townsim.state.codec.decoding",
     "townsim.state.objects",
 )
 """The modules and packages that make a generator only to give it a saved state."""

@@ -12,8 +12,8 @@ from townsim.kernel.guard.enforcer import PolicyEnforcer
 from townsim.kernel.guard.rules import PREIMPORTED
 from townsim.kernel.skills.registry import Activation, SkillRegistry
 from townsim.protocol import ORCHESTRATOR, Origin, Skill
+from townsim.state.permissions.rights import CELL_MODULE, WORLD, Rights, claim, disclaim
 from townsim.state.records import Encoded, EntityBase, is_entity
-from townsim.state.rights import CELL_MODULE, WORLD, Rights, claim, disclaim
 from townsim.state.world import is_retired, retire
 
 # Libraries such as dataclasses look a class's module up.

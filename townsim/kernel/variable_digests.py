@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 from townsim.kernel.serialization.modules import CHANGED_IN_HOST
 from townsim.kernel.sessions import SessionTable
 from townsim.protocol import Define
-from townsim.state.catalog import Catalog
-from townsim.state.encoding import PRIMITIVE_TYPES, SCALAR_TYPES
-from townsim.state.generators import generator_name
+from townsim.state.codec.catalog import Catalog
+from townsim.state.codec.encoding import PRIMITIVE_TYPES, SCALAR_TYPES
+from townsim.state.codec.generators import generator_name
 from townsim.state.objects import strategies
 from townsim.state.objects.strategies import Cached, SaveStrategy, address_of, layout_of
 from townsim.state.records import EntityBase, record_of

@@ -14,7 +14,7 @@ from townsim.protocol.types import (
     Tagged,
     VariableRef,
 )
-from townsim.state.rights import WORLD
+from townsim.state.permissions.rights import WORLD
 
 
 class Entry(Tagged):

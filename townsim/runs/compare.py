@@ -11,7 +11,7 @@ import msgspec
 from townsim.errors import UsageError
 from townsim.runs.history import StateAtTick, state_at
 from townsim.runtime.results import Label, path_of, short_repr
-from townsim.state.decoding import PlainDecoder
+from townsim.state.codec.decoding import PlainDecoder
 from townsim.state.objects.table import is_container, is_graph, is_mapping, pairs_of
 from townsim.storage import database
 from townsim.util import PathLike

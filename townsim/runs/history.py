@@ -11,8 +11,8 @@ import msgspec
 from townsim.protocol import SavedEntity
 from townsim.runtime.results import Label
 from townsim.state.changes import FieldChange
-from townsim.state.decoding import PlainDecoder
-from townsim.state.encoding import entities_in, objects_in
+from townsim.state.codec.decoding import PlainDecoder
+from townsim.state.codec.encoding import entities_in, objects_in
 from townsim.state.objects.table import (
     ObjectDecoder,
     apply_changes,

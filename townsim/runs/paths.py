@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from townsim.errors import UsageError
 from townsim.runs.history import StateAtTick
 from townsim.state.changes import Edit, FieldChange
-from townsim.state.decoding import PlainDecoder, tag_of
+from townsim.state.codec.decoding import PlainDecoder, tag_of
 from townsim.state.objects.table import is_graph, is_item, is_mapping, pairs_of
 from townsim.state.records import Encoded
 from townsim.util import did_you_mean

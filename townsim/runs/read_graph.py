@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from townsim.errors import UsageError
 from townsim.protocol import ORCHESTRATOR
 from townsim.state.changes import NO_CHANGES, ChangeSet, FieldChange
-from townsim.state.decoding import tag_of
-from townsim.state.encoding import objects_in
+from townsim.state.codec.decoding import tag_of
+from townsim.state.codec.encoding import objects_in
 from townsim.state.objects.table import class_name, is_graph, is_item
+from townsim.state.permissions.rights import WORLD
 from townsim.state.records import Encoded, Writer
-from townsim.state.rights import WORLD
 from townsim.storage.journal import decode_effects
 
 MAX_MESSAGES = 20

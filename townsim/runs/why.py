@@ -15,9 +15,9 @@ from townsim.protocol import ORCHESTRATOR
 from townsim.runs.paths import Place
 from townsim.runtime.results import Change, Label, describe_change, is_shown, path_of, plain_decoder
 from townsim.state.changes import NO_CHANGES, SMALL, ChangeSet, FieldRead
-from townsim.state.encoding import added_field
+from townsim.state.codec.encoding import added_field
 from townsim.state.objects.table import class_name, is_item, pairs_of
-from townsim.state.rights import WORLD
+from townsim.state.permissions.rights import WORLD
 from townsim.storage import database
 from townsim.storage.journal import decode_effects
 

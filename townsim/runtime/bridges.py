@@ -19,7 +19,7 @@ from townsim import protocol as p
 from townsim.errors import UsageError
 from townsim.runtime.event_loop import in_thread
 from townsim.state.arguments import type_text
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.util import signature_of
 
 MAX_ROWS = 1_000_000

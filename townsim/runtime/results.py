@@ -13,7 +13,7 @@ import msgspec
 from townsim import protocol as p
 from townsim.kernel.executor import with_notes
 from townsim.state.changes import ChangeSet, Edit, FieldChange, FieldRead, ObjectChanges
-from townsim.state.encoding import PRIMITIVE_TYPES
+from townsim.state.codec.encoding import PRIMITIVE_TYPES
 from townsim.state.objects.table import ObjectDecoder, class_name, is_item
 from townsim.state.world import RETIRED
 from townsim.storage.journal import JournalRecord

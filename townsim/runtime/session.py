@@ -11,7 +11,7 @@ from townsim.runtime.client import KernelClient, renewed_client, value_of
 from townsim.runtime.leases import Lease
 from townsim.runtime.ref import Address, Ref, address_of
 from townsim.runtime.results import CellResult
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 T = TypeVar("T")
 

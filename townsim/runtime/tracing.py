@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from townsim import protocol as p
 from townsim.errors import UsageError
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.storage.journal import JournalRecord
 
 Attributes = Mapping[str, Any]

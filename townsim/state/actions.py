@@ -17,21 +17,21 @@ from types import MappingProxyType, MethodType
 from typing import Any, ClassVar, Literal, Protocol, TypeVar, overload
 
 from townsim.errors import Refused, WorldError
-from townsim.state.access import advice, may_see, open_transaction
 from townsim.state.arguments import TypeCheck, UnknownName, sanitised, type_text, with_characters
+from townsim.state.codec.encoding import is_numpy_number, is_scalar, valid_text
 from townsim.state.containers.types import plain
-from townsim.state.disguise import is_asked_by_agent, no_attribute
-from townsim.state.encoding import is_numpy_number, is_scalar, valid_text
 from townsim.state.entity import brief
 from townsim.state.objects.copying import independent
 from townsim.state.objects.fields import without_private_objects
 from townsim.state.objects.statics import with_statics
 from townsim.state.objects.strategies import walk
 from townsim.state.ordered_set import OrderedSet
+from townsim.state.permissions.access import advice, may_see, open_transaction
+from townsim.state.permissions.disguise import is_asked_by_agent, no_attribute
+from townsim.state.permissions.rights import WORLD, Rights, authority, current, run_as
+from townsim.state.permissions.sight import character_kinds, characters_in_sight, leaves_of
 from townsim.state.records import EntityBase, Record, is_entity, record_of
-from townsim.state.rights import WORLD, Rights, authority, current, run_as
 from townsim.state.schema import Declaration, Once, resolve_hint, schema_of, settle
-from townsim.state.sight import character_kinds, characters_in_sight, leaves_of
 from townsim.state.transaction import Transaction
 from townsim.util import signature_of
 

@@ -22,15 +22,15 @@ from types import UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 
 from townsim.errors import WorldError
+from townsim.state.codec.encoding import SCALAR_TYPES, is_numpy_number
 from townsim.state.columns import Columns
 from townsim.state.containers.types import TrackedDict, TrackedList, TrackedSet
-from townsim.state.encoding import SCALAR_TYPES, is_numpy_number
 from townsim.state.entity import brief
 from townsim.state.ordered_set import OrderedSet
+from townsim.state.permissions.rights import CELL_MODULE, Rights, current, has_author, run_as
+from townsim.state.permissions.sight import character_kinds
 from townsim.state.records import MAX_DEPTH, EntityBase, Record, is_entity
-from townsim.state.rights import CELL_MODULE, Rights, current, has_author, run_as
 from townsim.state.schema import resolve_hint
-from townsim.state.sight import character_kinds
 from townsim.state.transaction import Transaction
 from townsim.util import did_you_mean
 

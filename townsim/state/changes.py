@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from townsim.state.decoding import tag_of
+from townsim.state.codec.decoding import tag_of
 from townsim.state.records import Encoded
 
 SMALL = 24

@@ -10,9 +10,9 @@ from typing import Annotated, Any, ForwardRef, Literal, cast, get_args, get_orig
 
 from townsim.errors import WorldError
 from townsim.state.arguments import TypeCheck
+from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.columns import Columns
-from townsim.state.encoding import SCALAR_TYPES
-from townsim.state.rights import CELL_MODULE
+from townsim.state.permissions.rights import CELL_MODULE
 
 _PYDANTIC = "__pydantic_fields__"
 

@@ -12,14 +12,14 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, SupportsIndex, dataclass_transform
 
 from townsim.errors import Refused, UsageError, WorldError
-from townsim.state import disguise
-from townsim.state.access import require_trust
+from townsim.state.codec.encoding import is_scalar
 from townsim.state.containers.values import stored
-from townsim.state.encoding import is_scalar
 from townsim.state.fields import Audience, Declared, Field, Options, Required, private
+from townsim.state.permissions import disguise
+from townsim.state.permissions.access import require_trust
+from townsim.state.permissions.rights import WORLD, authority, current
 from townsim.state.prompt import Prompt
 from townsim.state.records import EntityBase, Node, blank, is_entity, record_of
-from townsim.state.rights import WORLD, authority, current
 from townsim.state.schema import (
     Declaration,
     Disguised,

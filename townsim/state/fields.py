@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar, overload
 
 from townsim.errors import Refused, WorldError
-from townsim.state.access import check_read, check_write
+from townsim.state.codec.encoding import PRIMITIVE_TYPES, SCALAR_TYPES
+from townsim.state.codec.generators import copy_memo
 from townsim.state.containers.values import stored, unboxed
-from townsim.state.disguise import is_asked_by_agent
-from townsim.state.encoding import PRIMITIVE_TYPES, SCALAR_TYPES
-from townsim.state.generators import copy_memo
+from townsim.state.permissions.access import check_read, check_write
+from townsim.state.permissions.disguise import is_asked_by_agent
 from townsim.state.records import Box, EntityBase, Node, Record, record_of
 from townsim.state.schema import Declaration, resolve_hint, settle
 from townsim.state.transaction import Transaction

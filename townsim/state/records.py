@@ -12,7 +12,7 @@ from townsim.errors import Refused
 from townsim.state.schema import schema_of, shown_class
 
 if TYPE_CHECKING:
-    from townsim.state.digests import Chunks, TextDigests
+    from townsim.state.codec.digests import Chunks, TextDigests
     from townsim.state.objects.heap import Root
     from townsim.state.store import EntityDigest, Store
 

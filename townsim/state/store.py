@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from townsim.state.catalog import Catalog
 from townsim.state.census import Census
-from townsim.state.decoding import Decoder
-from townsim.state.digests import LARGE, LONG, Chunks, TextDigests, digest_of
-from townsim.state.encoding import (
+from townsim.state.codec.catalog import Catalog
+from townsim.state.codec.decoding import Decoder
+from townsim.state.codec.digests import LARGE, LONG, Chunks, TextDigests, digest_of
+from townsim.state.codec.encoding import (
     REFERENCE,
     Encoder,
     Untrackable,
@@ -20,6 +20,7 @@ from townsim.state.encoding import (
 )
 from townsim.state.objects.recording import ObjectEncoder
 from townsim.state.objects.tracker import Tracker
+from townsim.state.permissions.rights import Rights, current, run_as
 from townsim.state.records import (
     Encoded,
     EntityBase,
@@ -30,7 +31,6 @@ from townsim.state.records import (
     record_of,
     refuse_undone,
 )
-from townsim.state.rights import Rights, current, run_as
 from townsim.state.schema import schema_of
 
 NOBODY = Rights("nobody")

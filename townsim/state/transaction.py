@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from townsim.errors import LawBroken
-from townsim.state.access import may_see
 from townsim.state.changes import (
     NO_CHANGES,
     SMALL,
@@ -19,15 +18,16 @@ from townsim.state.changes import (
     excerpts,
     text_edit,
 )
+from townsim.state.codec.encoding import PRIMITIVE_TYPES, entities_in, same
 from townsim.state.containers.aliases import Aliases
 from townsim.state.containers.copies import Copies
 from townsim.state.containers.places import items_of, node_in, note_change_in, path_to
-from townsim.state.encoding import PRIMITIVE_TYPES, entities_in, same
 from townsim.state.objects.heap import Root
 from townsim.state.objects.recording import Recording
 from townsim.state.objects.tracker import NOTHING_REACHED
+from townsim.state.permissions.access import may_see
+from townsim.state.permissions.rights import WORLD, Rights, run_as
 from townsim.state.records import Box, Encoded, EntityBase, Node, Record, Tracked, Writer, node_of
-from townsim.state.rights import WORLD, Rights, run_as
 from townsim.state.schema import schema_of
 from townsim.state.store import Store
 

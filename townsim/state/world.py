@@ -9,12 +9,12 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 from townsim.errors import Refused
-from townsim.state.access import check_read, require_trust
-from townsim.state.disguise import is_stranger
-from townsim.state.encoding import added_field, is_scalar
+from townsim.state.codec.encoding import added_field, is_scalar
 from townsim.state.entity import Entity, brief
 from townsim.state.fields import Field, Options
 from townsim.state.grid import Grid
+from townsim.state.permissions.access import check_read, require_trust
+from townsim.state.permissions.disguise import is_stranger
 from townsim.state.records import EntityBase, record_of
 from townsim.state.schema import schema_of, shown_class
 

@@ -12,7 +12,7 @@ import msgspec
 from townsim import protocol as p
 from townsim.errors import StorageError, UsageError
 from townsim.state.changes import NO_CHANGES, ChangeSet
-from townsim.state.encoding import entities_in
+from townsim.state.codec.encoding import entities_in
 from townsim.storage import checkpoints
 from townsim.storage.database import FORMAT, Query, to_json
 from townsim.storage.file import RunFile

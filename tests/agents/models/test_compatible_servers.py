@@ -17,7 +17,7 @@ from townsim import (
     Usage,
     UsageError,
 )
-from townsim.agents.models.failures import AttemptError
+from townsim.agents.models.http.failures import AttemptError
 
 TOOLS = ({"name": "go", "description": "", "parameters": {"type": "object", "properties": {}}},)
 BOTH_APIS = ("/v1/chat/completions", "/v1/responses")

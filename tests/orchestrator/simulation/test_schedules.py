@@ -23,7 +23,7 @@ from townsim import (
     Simulation,
     UsageError,
 )
-from townsim.orchestrator.simulation import free_schedule
+from townsim.orchestrator.simulation.ticks import free_schedule
 
 SLOW = "farmer0"
 

@@ -9,7 +9,7 @@ from plain_worlds import Yard, perform, pick, picture
 
 from townsim import Guard, Runtime, World, action
 from townsim.runtime.client import client_of
-from townsim.state.encoding import objects_in, to_json
+from townsim.state.codec.encoding import objects_in, to_json
 from townsim.state.objects import heap, tracker
 from townsim.state.objects.recording import ObjectEncoder
 from townsim.state.objects.table import apply_changes

@@ -123,7 +123,7 @@ def attach(
     from townsim.cli.display.prompt import PROMPT, Keyboard, plain_console, result_lines
     from townsim.cli.display.text import one_line
     from townsim.runtime.runtime import Runtime
-    from townsim.state.encoding import valid_text
+    from townsim.state.codec.encoding import valid_text
 
     console = plain_console()
     with _warnings(), Runtime.attach(name, address) as runtime:

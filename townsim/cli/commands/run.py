@@ -200,7 +200,7 @@ class RunFlags:
     def plan(self) -> "Plan":
         from townsim.cli.models import Models
         from townsim.cli.plan import Plan
-        from townsim.orchestrator.simulation.director import DIRECTOR
+        from townsim.orchestrator.simulation.ticks.director import DIRECTOR
         from townsim.orchestrator.simulation.world_loader import find_world
         from townsim.state.world import Character
 

@@ -20,7 +20,7 @@ from townsim.cli.display.terminal import heeding_signals
 from townsim.cli.display.text import one_line, printable
 from townsim.orchestrator.simulation.simulation import Simulation, controls_of
 from townsim.runtime.results import CellResult
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 PROMPT = ">>> "
 """The orchestrator's prompt."""

@@ -26,7 +26,7 @@ from townsim.cli.plan import Plan
 from townsim.errors import UsageError
 from townsim.orchestrator.simulation.events import TickReport
 from townsim.orchestrator.simulation.simulation import Simulation, controls_of
-from townsim.orchestrator.simulation.turn import KEEPS_TURN
+from townsim.orchestrator.simulation.ticks.turn import KEEPS_TURN
 from townsim.protocol import Describe, PromptContext
 from townsim.runtime.client import client_of
 from townsim.storage.model_calls import PERSON

@@ -9,7 +9,7 @@ from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent, T
 from townsim.agents.prompts import paragraphs
 from townsim.errors import UsageError
 from townsim.protocol.images import Image
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 CODE = {"code": {"type": "string", "description": "Python. The value of its last line is shown."}}
 HOW_TO_WRITE = (

@@ -23,13 +23,13 @@ from townsim.cli.server.player import told
 from townsim.cli.server.spending import Spending
 from townsim.errors import TownsimError, UsageError
 from townsim.orchestrator.simulation.interview import interview
-from townsim.orchestrator.simulation.participants import check_name
 from townsim.orchestrator.simulation.simulation import Simulation, controls_of
+from townsim.orchestrator.simulation.ticks.participants import check_name
 from townsim.runs.report.ticks import clip
 from townsim.runtime.client import client_of
 from townsim.runtime.ref import Address, address_of
 from townsim.runtime.results import short_repr
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 ABSENCE = 15.0
 """Seconds without a page, after which a character that was taken over is handed back."""

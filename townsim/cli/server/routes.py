@@ -18,7 +18,7 @@ from townsim.errors import TownsimError, UsageError
 from townsim.runs.report.page import as_json, render
 from townsim.runs.run import Run
 from townsim.runtime.event_loop import in_thread
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]

@@ -24,8 +24,8 @@ from townsim.cli.server.access import Access
 from townsim.cli.server.branches import Branches
 from townsim.cli.server.routes import Routes
 from townsim.orchestrator.simulation.events import Summary, TickReport
-from townsim.orchestrator.simulation.participants import check_name
 from townsim.orchestrator.simulation.simulation import Simulation, controls_of
+from townsim.orchestrator.simulation.ticks.participants import check_name
 
 
 class _QuietDisplay(PlainDisplay):

@@ -54,10 +54,10 @@ from townsim.kernel.simulation.sealed_moves import RevealedMoves, SealedMoves
 from townsim.protocol.names import KEPT_AS
 from townsim.state.actions import Action, supervising
 from townsim.state.changes import ChangeSet
-from townsim.state.encoding import PRIMITIVE_TYPES
+from townsim.state.codec.encoding import PRIMITIVE_TYPES
 from townsim.state.objects.barriers import BASE_CALL
 from townsim.state.objects.tracker import NOTHING_REACHED, Reached
-from townsim.state.rights import CELL_MODULE, authority
+from townsim.state.permissions.rights import CELL_MODULE, authority
 from townsim.state.schema import schema_of
 from townsim.state.transaction import Transaction
 from townsim.state.world import has_retired

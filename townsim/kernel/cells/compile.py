@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from townsim.kernel.cells.awaiting import mark_awaited_calls
 from townsim.state.objects.statics import global_names
-from townsim.state.rights import CELL_MODULE
+from townsim.state.permissions.rights import CELL_MODULE
 
 FILENAME = "<cell>"
 SHOW = "__show__"

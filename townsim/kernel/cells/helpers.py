@@ -12,8 +12,8 @@ from townsim.kernel.cells.proxies import BridgeCall, unwrap
 from townsim.kernel.describe.tools import json_schema
 from townsim.kernel.sessions import SessionState
 from townsim.state.arguments import TypeCheck, type_text
+from townsim.state.codec.encoding import valid_text
 from townsim.state.contracts import refuse_quoted
-from townsim.state.encoding import valid_text
 from townsim.state.objects.strategies import Unchanging
 from townsim.state.records import record_of
 from townsim.state.store import Store

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from townsim.errors import Refused
 from townsim.protocol.names import KEPT_AS
 from townsim.protocol.status import MAX_STREAMED
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 # As in `<map object at 0x7f…>`. It differs between runs, and output goes into prompts.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}(?=>)")

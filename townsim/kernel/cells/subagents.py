@@ -15,8 +15,8 @@ from townsim.kernel.executor import active
 from townsim.protocol.names import agent_variable
 from townsim.state.arguments import TypeCheck, type_text
 from townsim.state.contracts import refuse_quoted
+from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import record_of
-from townsim.state.rights import CELL_MODULE
 from townsim.util import is_type
 
 _MANUAL = (

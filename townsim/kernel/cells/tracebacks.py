@@ -18,9 +18,9 @@ from townsim.kernel.guard.paths import TOWNSIM_FOLDER
 from townsim.kernel.guard.rules import RuleBroken
 from townsim.protocol import Failure
 from townsim.state.actions import Action
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
+from townsim.state.permissions.rights import current
 from townsim.state.records import is_entity
-from townsim.state.rights import current
 from townsim.state.schema import schema_of
 from townsim.util import did_you_mean
 

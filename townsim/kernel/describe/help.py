@@ -26,10 +26,10 @@ from townsim.state.actions import Action
 from townsim.state.arguments import type_text
 from townsim.state.entity import EntityType, declared_members
 from townsim.state.fields import Field
+from townsim.state.permissions.rights import Rights
+from townsim.state.permissions.sight import offered_views
 from townsim.state.records import EntityBase, is_entity
-from townsim.state.rights import Rights
 from townsim.state.schema import schema_of, shown_class
-from townsim.state.sight import offered_views
 from townsim.state.world import World
 from townsim.util import own_annotations, return_hint
 

@@ -19,10 +19,10 @@ from townsim.state.census import Census
 from townsim.state.entity import Entity, declared_members
 from townsim.state.fields import Field
 from townsim.state.objects.strategies import Unchanging
+from townsim.state.permissions.sight import offered_views, own_links
 from townsim.state.prompt import Prompt
 from townsim.state.records import EntityBase, Record, is_entity, record_of
 from townsim.state.schema import schema_of, shown_class
-from townsim.state.sight import offered_views, own_links
 from townsim.state.store import Store
 from townsim.state.world import SETTINGS, Character, World
 from townsim.util import own_annotations, return_hint, signature_of

@@ -19,10 +19,10 @@ from townsim.state.actions import Action
 from townsim.state.arguments import TypeCheck, type_text
 from townsim.state.objects.methods import actions_of
 from townsim.state.objects.strategies import Unchanging
+from townsim.state.permissions.rights import WORLD, has_author, run_as
+from townsim.state.permissions.sight import offered_views, revealed
 from townsim.state.records import EntityBase, Record, is_entity, record_of
-from townsim.state.rights import WORLD, has_author, run_as
 from townsim.state.schema import schema_of, shown_class
-from townsim.state.sight import offered_views, revealed
 from townsim.state.transaction import Transaction
 from townsim.util import signature_of
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from townsim.kernel.guard.paths import is_installed
 from townsim.kernel.guard.rules import ANALYSIS_MODULES, SAFE_MODULES, ImportRule, within
-from townsim.state.rights import CELL_MODULE
+from townsim.state.permissions.rights import CELL_MODULE
 
 _WORTH_NAMING = (
     *("numpy", "pandas", "polars", "pyarrow", "duckdb", "scipy", "statsmodels", "sympy"),

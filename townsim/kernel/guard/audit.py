@@ -17,7 +17,7 @@ from townsim.errors import Refused
 from townsim.kernel.cells.compile import is_cell_frame
 from townsim.kernel.guard.paths import AllowedPaths, beneath, is_installed
 from townsim.protocol.types import Grants
-from townsim.state.rights import current, run_as
+from townsim.state.permissions.rights import current, run_as
 from townsim.state.store import Store
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND

@@ -22,8 +22,8 @@ from townsim.kernel.guard.policy import is_for_analysis, load_rules
 from townsim.kernel.guard.runtime_checks import RuntimeChecks
 from townsim.protocol import Protection
 from townsim.protocol.types import Grants, Policy
+from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import EntityBase
-from townsim.state.rights import CELL_MODULE
 from townsim.state.store import Store
 
 SHARED_MEMORY = "/dev/shm"

@@ -24,7 +24,7 @@ from townsim.kernel.guard.rules import (
 from townsim.kernel.serialization.pickling import Pickler, Reduction, Unpickler, hook
 from townsim.protocol import Payload
 from townsim.protocol.types import StoredRule
-from townsim.state.catalog import Catalog
+from townsim.state.codec.catalog import Catalog
 from townsim.util import PathLike
 
 _INTERNALS = (

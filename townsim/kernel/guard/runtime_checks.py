@@ -34,7 +34,7 @@ from townsim.kernel.guard.rules import (
 from townsim.state.objects.barriers import without_barrier
 from townsim.state.objects.methods import has_protected_cache
 from townsim.state.objects.strategies import Unchanging
-from townsim.state.rights import CELL_MODULE
+from townsim.state.permissions.rights import CELL_MODULE
 
 _NOTHING: frozenset[str] = frozenset()
 _PUBLIC_DUNDERS = ("__version__",)

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, cast
 from townsim.errors import UsageError
 from townsim.kernel.cells.compile import FILENAME
 from townsim.protocol import Payload
-from townsim.state.catalog import Catalog
+from townsim.state.codec.catalog import Catalog
+from townsim.state.codec.decoding import Decoder
+from townsim.state.codec.encoding import Encoder, Untrackable
 from townsim.state.containers.values import unboxed
-from townsim.state.decoding import Decoder
-from townsim.state.encoding import Encoder, Untrackable
+from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import Box, Encoded, EntityBase, Record, blank, record_of
-from townsim.state.rights import CELL_MODULE
 from townsim.state.world import World
 
 

@@ -19,8 +19,8 @@ from townsim.kernel.cells.compile import ONE_PARSER
 from townsim.kernel.guard.paths import is_installed
 from townsim.kernel.seeding import GeneratorsKept
 from townsim.protocol import Source
-from townsim.state.catalog import Catalog
-from townsim.state.rights import current
+from townsim.state.codec.catalog import Catalog
+from townsim.state.permissions.rights import current
 
 API_KEYS: set[str] = set()
 """Keys that models were given. One may be written in the world's file, which is sent and stored."""

@@ -15,11 +15,11 @@ import cloudpickle
 
 from townsim.errors import UsageError
 from townsim.protocol import PYTHON, Payload
-from townsim.state.catalog import Catalog
-from townsim.state.generators import generator_name
+from townsim.state.codec.catalog import Catalog
+from townsim.state.codec.generators import generator_name
 from townsim.state.objects.strategies import Cached
+from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import EntityBase
-from townsim.state.rights import CELL_MODULE
 
 Reduction = tuple[Any, ...]
 """What `__reduce__` returns: how pickle is to rebuild an object."""

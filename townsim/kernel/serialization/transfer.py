@@ -30,14 +30,14 @@ from townsim.kernel.serialization.pickling import (
 )
 from townsim.kernel.sessions import SessionTable
 from townsim.protocol import Payload, RefValue
-from townsim.state.catalog import Catalog
+from townsim.state.codec.catalog import Catalog
+from townsim.state.codec.decoding import Decoder
+from townsim.state.codec.encoding import PRIMITIVE_TYPES, Untrackable, is_scalar, valid_text
 from townsim.state.containers.types import plain
 from townsim.state.containers.values import unboxed
-from townsim.state.decoding import Decoder
-from townsim.state.encoding import PRIMITIVE_TYPES, Untrackable, is_scalar, valid_text
 from townsim.state.objects.statics import global_names
+from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import EntityBase, Record, Tracked, blank, is_entity, record_of
-from townsim.state.rights import CELL_MODULE
 from townsim.state.schema import schema_of
 from townsim.state.store import Store
 from townsim.state.transaction import Transaction

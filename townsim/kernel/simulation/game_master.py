@@ -17,7 +17,7 @@ from townsim.kernel.cells.output import reclaim_streams
 from townsim.kernel.cells.suspend import Stack, no_running_loop
 from townsim.kernel.executor import Executor, OutOfTime, active
 from townsim.protocol.types import HOOK_TIME_FACTOR
-from townsim.state.rights import WORLD, authority, current
+from townsim.state.permissions.rights import WORLD, authority, current
 
 T = TypeVar("T")
 

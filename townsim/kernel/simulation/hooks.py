@@ -29,10 +29,10 @@ from townsim.protocol import (
     TickMetrics,
 )
 from townsim.protocol.types import HOOK_TIME_FACTOR
-from townsim.state.encoding import is_numpy_number, valid_text
+from townsim.state.codec.encoding import is_numpy_number, valid_text
+from townsim.state.permissions.rights import WORLD, Rights
 from townsim.state.prompt import Prompt
 from townsim.state.records import is_entity, record_of
-from townsim.state.rights import WORLD, Rights
 from townsim.state.schema import schema_of
 from townsim.state.transaction import Transaction
 from townsim.state.world import SETTINGS, Character, World, has_retired

@@ -7,8 +7,8 @@ from townsim.kernel.cells.tracebacks import error_text
 from townsim.kernel.sessions import SessionState
 from townsim.state.objects.tracker import Tracker
 from townsim.state.objects.undo import Before, restore
+from townsim.state.permissions.rights import WORLD
 from townsim.state.records import Tracked, record_of
-from townsim.state.rights import WORLD
 from townsim.state.schema import schema_of
 
 _HEARD = "__heard__"

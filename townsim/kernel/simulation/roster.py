@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from townsim.kernel.sessions import SessionTable
 from townsim.protocol import Player
 from townsim.state.census import Census
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 from townsim.state.entity import RULE_BASED
 from townsim.state.schema import true_name
 from townsim.state.store import Store

@@ -29,10 +29,10 @@ from townsim.kernel.rollback import check_read_only_entities
 from townsim.protocol.types import StreamCounts
 from townsim.state.actions import Action, supervising
 from townsim.state.changes import NO_CHANGES
-from townsim.state.encoding import SCALAR_TYPES
+from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.objects.statics import statics_of
+from townsim.state.permissions.rights import WORLD, Rights, run_as
 from townsim.state.records import EntityBase, Record, Writer
-from townsim.state.rights import WORLD, Rights, run_as
 from townsim.state.schema import true_name
 from townsim.state.transaction import Transaction
 from townsim.state.world import Character, has_retired

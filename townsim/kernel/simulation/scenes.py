@@ -12,7 +12,7 @@ import msgspec
 from townsim.errors import WorldError
 from townsim.protocol import TickMetrics
 from townsim.state.census import Census
-from townsim.state.encoding import is_numpy_number, valid_text
+from townsim.state.codec.encoding import is_numpy_number, valid_text
 from townsim.state.entity import brief
 from townsim.state.records import is_entity, record_of
 from townsim.state.world import Character, Scene, has_retired

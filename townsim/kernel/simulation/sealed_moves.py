@@ -12,8 +12,8 @@ from townsim.kernel.action_calls import ActionCalls
 from townsim.kernel.executor import Executor
 from townsim.kernel.sessions import SessionState
 from townsim.state.actions import supervising
-from townsim.state.decoding import Decoder
-from townsim.state.encoding import Encoder
+from townsim.state.codec.decoding import Decoder
+from townsim.state.codec.encoding import Encoder
 from townsim.state.records import Encoded, EntityBase
 from townsim.state.transaction import Transaction
 

@@ -21,7 +21,7 @@ from townsim.kernel.skills.extract import FunctionExtractor
 from townsim.kernel.skills.registry import Activation, SkillRegistry, exports_of, text_of
 from townsim.protocol.names import CODE_FILE, SAVING
 from townsim.state.objects.strategies import Unchanging
-from townsim.state.rights import CELL_MODULE
+from townsim.state.permissions.rights import CELL_MODULE
 
 _FILES_NAMED = 30
 

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 from townsim.errors import Refused
 from townsim.kernel.cells.compile import FILENAME
 from townsim.kernel.sessions import SessionState
-from townsim.state.encoding import PRIMITIVE_TYPES
-from townsim.state.rights import CELL_MODULE
+from townsim.state.codec.encoding import PRIMITIVE_TYPES
+from townsim.state.permissions.rights import CELL_MODULE
 
 MAX_CONSTANT = 20_000
 """Characters of one value that is written out."""

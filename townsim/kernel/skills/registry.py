@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from townsim import protocol as p
 from townsim.errors import UsageError
-from townsim.state.encoding import valid_text
+from townsim.state.codec.encoding import valid_text
 
 _PLAYERS = ""
 """Stands for all the characters of a simulation. No session has this name."""

@@ -25,8 +25,8 @@ from townsim.runs.report.ticks import Population, Track, Turns, brief, clip
 from townsim.runs.run import Run
 from townsim.runtime.results import plain_decoder, short_repr
 from townsim.state.changes import NO_CHANGES
-from townsim.state.decoding import tag_of
-from townsim.state.encoding import objects_in
+from townsim.state.codec.decoding import tag_of
+from townsim.state.codec.encoding import objects_in
 from townsim.state.records import Encoded
 from townsim.state.world import RETIRED, SETTINGS
 from townsim.storage import database

@@ -17,8 +17,8 @@ from townsim.runs.read_graph import Entry, kept_of
 from townsim.runs.report.page import pack
 from townsim.runtime.results import describe_change, is_shown, path_of, plain_decoder, short_repr
 from townsim.state.changes import ChangeSet, Edit, FieldChange
-from townsim.state.decoding import tag_of
-from townsim.state.encoding import objects_in
+from townsim.state.codec.decoding import tag_of
+from townsim.state.codec.encoding import objects_in
 from townsim.state.objects.table import class_name
 from townsim.state.records import Encoded
 from townsim.state.world import RETIRED

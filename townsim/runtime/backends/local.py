@@ -15,7 +15,7 @@ from townsim.kernel.seeding import GeneratorsKept
 from townsim.protocol.framing import LARGE
 from townsim.runtime.backends.kernel_process import Death, KernelProcess, Progress
 from townsim.runtime.watch import Watch, current_watch, is_lone_cell, is_of_a_tick
-from townsim.state.catalog import Catalog
+from townsim.state.codec.catalog import Catalog
 
 
 class Job(NamedTuple):

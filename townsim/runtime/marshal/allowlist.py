@@ -19,7 +19,7 @@ from townsim.errors import UsageError
 from townsim.kernel.serialization.modules import is_own
 from townsim.kernel.serialization.pickling import Unpickler, is_built_in_class
 from townsim.released_names import current_name, released_name
-from townsim.state.catalog import Catalog
+from townsim.state.codec.catalog import Catalog
 from townsim.state.records import EntityBase
 from townsim.storage.database import Query
 from townsim.storage.journal import read_payloads_naming

@@ -12,7 +12,7 @@ from typing import Any
 
 from townsim.kernel.serialization.modules import is_own
 from townsim.runtime.marshal.allowlist import defined_in
-from townsim.state.generators import generator_name
+from townsim.state.codec.generators import generator_name
 from townsim.state.schema import Declaration
 from townsim.util import own_annotations
 

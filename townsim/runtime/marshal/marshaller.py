@@ -28,8 +28,8 @@ from townsim.runtime.marshal.fingerprint import fingerprint, is_importable
 from townsim.runtime.marshal.safe_unpickle import FieldDecoder, SafeUnpickler, Untrusted, plain_data
 from townsim.runtime.marshal.top_level_generators import warn_of_top_level_generators
 from townsim.runtime.ref import Address, Ref, address_of
-from townsim.state.catalog import Catalog
-from townsim.state.decoding import Decoder
+from townsim.state.codec.catalog import Catalog
+from townsim.state.codec.decoding import Decoder
 from townsim.state.records import EntityBase, Record, record_of
 
 log = logging.getLogger("townsim.runtime")

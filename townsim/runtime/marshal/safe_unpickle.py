@@ -24,8 +24,8 @@ from zoneinfo import ZoneInfo
 from townsim.errors import UsageError
 from townsim.protocol import Payload
 from townsim.runtime.marshal.allowlist import MISSING, SentRegistry, allowlisted
-from townsim.state.decoding import Decoder
-from townsim.state.generators import named_generator
+from townsim.state.codec.decoding import Decoder
+from townsim.state.codec.generators import named_generator
 from townsim.state.records import EntityBase
 
 _EFFECTS = (

@@ -10,7 +10,7 @@ from typing import Any
 from townsim.kernel.serialization.modules import is_own
 from townsim.runtime.marshal.fingerprint import SCRIPTS
 from townsim.state.actions import Action
-from townsim.state.generators import generator_name
+from townsim.state.codec.generators import generator_name
 from townsim.state.objects.statics import global_names
 
 log = logging.getLogger("townsim.runtime")

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from townsim.state.codec.encoding import Untrackable
 from townsim.state.containers.places import children_of, node_in, path_to
-from townsim.state.encoding import Untrackable
 from townsim.state.objects.heap import ObjectNode
 from townsim.state.objects.strategies import address_of, layout_of
 from townsim.state.records import MAX_DEPTH, Box, Node

@@ -13,12 +13,12 @@ from itertools import islice
 from typing import Any, ClassVar, SupportsIndex
 
 from townsim.errors import Refused
-from townsim.state.access import check_read, check_write
+from townsim.state.codec.encoding import PRIMITIVE_TYPES, same
 from townsim.state.containers.places import node_in
 from townsim.state.containers.values import TRACKED_CLASSES
-from townsim.state.encoding import PRIMITIVE_TYPES, same
+from townsim.state.permissions.access import check_read, check_write
+from townsim.state.permissions.rights import authority, current
 from townsim.state.records import Box, Node, Tracked, node_of
-from townsim.state.rights import authority, current
 from townsim.state.transaction import Transaction
 
 MISSING: Any = object()

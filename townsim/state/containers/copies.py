@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from townsim.errors import Refused
-from townsim.state.encoding import Untrackable, same
+from townsim.state.codec.encoding import Untrackable, same
 from townsim.state.objects.heap import ObjectNode
 from townsim.state.objects.strategies import is_value, layout_of, walk
+from townsim.state.permissions.rights import WORLD, authority, run_as
 from townsim.state.records import Box, Encoded, Node
-from townsim.state.rights import WORLD, authority, run_as
 
 if TYPE_CHECKING:
     from townsim.state.transaction import Transaction

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from townsim.state.codec.encoding import PRIMITIVE_TYPES, Untrackable, is_scalar, record_fields
 from townsim.state.containers.aliases import Source
 from townsim.state.containers.copies import with_field_name
 from townsim.state.containers.places import node_in, path_to
-from townsim.state.disguise import is_stranger
-from townsim.state.encoding import PRIMITIVE_TYPES, Untrackable, is_scalar, record_fields
 from townsim.state.objects.copying import independent
 from townsim.state.objects.fields import Restored, tracked_box
 from townsim.state.objects.heap import Root
 from townsim.state.objects.strategies import walk
 from townsim.state.ordered_set import OrderedSet, in_order
+from townsim.state.permissions.disguise import is_stranger
+from townsim.state.permissions.rights import current
 from townsim.state.records import (
     MAX_DEPTH,
     Box,
@@ -23,7 +24,6 @@ from townsim.state.records import (
     is_entity,
     set_node,
 )
-from townsim.state.rights import current
 from townsim.state.store import Store
 
 if TYPE_CHECKING:

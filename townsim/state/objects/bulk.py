@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from townsim.state.changes import Edit
-from townsim.state.encoding import Encoder, to_json
+from townsim.state.codec.encoding import Encoder, to_json
 from townsim.state.objects.strategies import Array, Frame, SaveStrategy
 from townsim.state.records import Encoded
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from townsim.state.encoding import SCALAR_TYPES
-from townsim.state.generators import copy_memo
+from townsim.state.codec.encoding import SCALAR_TYPES
+from townsim.state.codec.generators import copy_memo
 
 
 def independent(value: Any, kept: Iterable[Any] = (), memo: dict[int, Any] | None = None) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from townsim.state.encoding import Untrackable
+from townsim.state.codec.encoding import Untrackable
 from townsim.state.objects.copying import independent
 from townsim.state.objects.heap import Root
 from townsim.state.objects.strategies import (
@@ -22,8 +22,8 @@ from townsim.state.objects.strategies import (
     parts_of,
     walk,
 )
+from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import Box, Node, Tracked, is_entity, node_of
-from townsim.state.rights import CELL_MODULE
 
 if TYPE_CHECKING:
     from townsim.state.store import Store

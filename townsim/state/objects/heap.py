@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from townsim.state.codec.digests import Chunks, TextDigests
+from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.containers.places import note_change_in, path_to
-from townsim.state.digests import Chunks, TextDigests
-from townsim.state.encoding import SCALAR_TYPES
 from townsim.state.objects import barriers
 from townsim.state.objects.strategies import (
     ABSENT,

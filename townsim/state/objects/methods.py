@@ -10,7 +10,7 @@ from typing import Any
 from townsim.errors import Refused, UsageError
 from townsim.state.actions import Action
 from townsim.state.objects.strategies import layout_of
-from townsim.state.rights import WORLD, authority, current
+from townsim.state.permissions.rights import WORLD, authority, current
 from townsim.state.schema import settle
 from townsim.util import did_you_mean
 

@@ -7,8 +7,8 @@ from enum import Enum
 from typing import Any
 from weakref import ReferenceType
 
+from townsim.state.codec.encoding import SCALAR_TYPES, is_numpy_number, record_fields, valid_text
 from townsim.state.containers.places import path_to
-from townsim.state.encoding import SCALAR_TYPES, is_numpy_number, record_fields, valid_text
 from townsim.state.objects.heap import Heap, ObjectNode, Root
 from townsim.state.objects.strategies import ABSENT, Pairs, Sequence
 from townsim.state.records import is_entity, record_of

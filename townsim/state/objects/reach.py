@@ -12,7 +12,7 @@ from functools import partial
 from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from townsim.state.encoding import SCALAR_TYPES
+from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.objects import barriers
 from townsim.state.objects.heap import ObjectNode, Root
 from townsim.state.objects.statics import ClassMembers, global_names, statics_of
@@ -30,7 +30,7 @@ from townsim.state.objects.strategies import (
     layout_of,
     memory_of,
 )
-from townsim.state.rights import CELL_MODULE
+from townsim.state.permissions.rights import CELL_MODULE
 
 if TYPE_CHECKING:
     from townsim.state.objects.tracker import Tracker

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from townsim.state.encoding import SCALAR_TYPES
+from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.objects.heap import Heap, ObjectNode
 from townsim.state.objects.paths import item_field
 from townsim.state.objects.strategies import ABSENT, address_of

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from townsim.state.changes import FieldChange
-from townsim.state.decoding import Decoder, tag_of
-from townsim.state.encoding import Untrackable, objects_in
+from townsim.state.codec.decoding import Decoder, tag_of
+from townsim.state.codec.encoding import Untrackable, objects_in
 from townsim.state.objects.fields import Restored
 from townsim.state.objects.recording import ObjectEncoder
 from townsim.state.objects.strategies import (

@@ -18,9 +18,9 @@ from townsim.state.changes import (
     excerpts,
     text_edit,
 )
+from townsim.state.codec.digests import LARGE, LONG, Chunks, TextDigests, digest_of
+from townsim.state.codec.encoding import PRIMITIVE_TYPES, entities_in, objects_in, same, to_json
 from townsim.state.containers.places import path_to
-from townsim.state.digests import LARGE, LONG, Chunks, TextDigests, digest_of
-from townsim.state.encoding import PRIMITIVE_TYPES, entities_in, objects_in, same, to_json
 from townsim.state.objects import bulk
 from townsim.state.objects.heap import ObjectNode, Root, edges_of
 from townsim.state.objects.paths import GRAPH_PARTS, Paths, is_graph, item_field

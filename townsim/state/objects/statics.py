@@ -21,7 +21,7 @@ from townsim.state.objects.strategies import (
     is_value,
     layout_of,
 )
-from townsim.state.rights import CELL_MODULE
+from townsim.state.permissions.rights import CELL_MODULE
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), "<frozen")
 _WRAPPERS = (staticmethod, classmethod, property, cached_property)

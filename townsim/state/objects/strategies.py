@@ -24,10 +24,10 @@ from operator import is_
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from townsim.state.encoding import SCALAR_TYPES, record_fields
-from townsim.state.generators import generator_name
+from townsim.state.codec.encoding import SCALAR_TYPES, record_fields
+from townsim.state.codec.generators import generator_name
+from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import EntityBase, Tracked
-from townsim.state.rights import CELL_MODULE
 
 WORD = 8
 ABSENT: Any = object()

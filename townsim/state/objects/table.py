@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from townsim.state.changes import Edit, FieldChange, apply_edit
-from townsim.state.decoding import PlainDecoder, tag_of
-from townsim.state.encoding import objects_in, to_json
+from townsim.state.codec.decoding import PlainDecoder, tag_of
+from townsim.state.codec.encoding import objects_in, to_json
 from townsim.state.records import Encoded
 
 Fields = dict[str, Encoded]

@@ -12,8 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from townsim.errors import Refused
-from townsim.state.access import check_read
-from townsim.state.encoding import SCALAR_TYPES
+from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.objects import barriers
 from townsim.state.objects.fields import check_untracked
 from townsim.state.objects.heap import IN_FIELDS, NOTHING_SEEN, Heap, ObjectNode, Root, edges_of
@@ -34,7 +33,8 @@ from townsim.state.objects.strategies import (
     memory_of,
 )
 from townsim.state.objects.undo import Before, restore
-from townsim.state.rights import CELL_MODULE, authority
+from townsim.state.permissions.access import check_read
+from townsim.state.permissions.rights import CELL_MODULE, authority
 
 if TYPE_CHECKING:
     from townsim.state.transaction import Transaction

@@ -6,7 +6,7 @@ from enum import Flag
 from typing import Any
 
 from townsim.errors import UsageError
-from townsim.state.encoding import READERS
+from townsim.state.codec.encoding import READERS
 from townsim.state.ordered_set import OrderedSet
 from townsim.state.records import Encoded
 

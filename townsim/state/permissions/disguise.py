@@ -7,7 +7,7 @@ from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
-from townsim.state.rights import authority, current, is_agents_frame
+from townsim.state.permissions.rights import authority, current, is_agents_frame
 from townsim.state.schema import Declaration, Disguised, schema_of, settle, shown_class
 
 _GUARD = "townsim.kernel.guard.runtime_checks"

@@ -1,7 +1,7 @@
 """The turn of a rule-based character: one cell, which is what its `routine()` returned."""
 
 from townsim import protocol as p
-from townsim.orchestrator.simulation.turn import Turn
+from townsim.orchestrator.simulation.ticks.turn import Turn
 from townsim.runtime.results import CellResult
 from townsim.storage.journal import JournalRecord
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from townsim.agents.models.base import Reply
-from townsim.agents.models.failures import AttemptError, FailureKind
+from townsim.agents.models.http.failures import AttemptError, FailureKind
 from townsim.errors import ModelUnavailable, TownsimError
 from townsim.runtime.backends import ray_start
 from townsim.runtime.event_loop import Network

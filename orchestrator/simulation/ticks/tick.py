@@ -14,7 +14,6 @@ from townsim.agents.conversation import Conversation
 from townsim.errors import UsageError, WorldError
 from townsim.kernel.seeding import digest
 from townsim.orchestrator.simulation.config import RunSettings
-from townsim.orchestrator.simulation.director import Directing, DirectorsTurn
 from townsim.orchestrator.simulation.events import (
     CellRan,
     EventStream,
@@ -25,14 +24,15 @@ from townsim.orchestrator.simulation.events import (
     TickReport,
 )
 from townsim.orchestrator.simulation.fork import Exclusions
-from townsim.orchestrator.simulation.game_master import WorldQueries
-from townsim.orchestrator.simulation.participants import Participants
-from townsim.orchestrator.simulation.routine_turn import RoutineTurn, routine_labels
-from townsim.orchestrator.simulation.turn import Participant, TickCalls, Turn, turn_class
+from townsim.orchestrator.simulation.ticks.director import Directing, DirectorsTurn
+from townsim.orchestrator.simulation.ticks.game_master import WorldQueries
+from townsim.orchestrator.simulation.ticks.participants import Participants
+from townsim.orchestrator.simulation.ticks.routine_turn import RoutineTurn, routine_labels
+from townsim.orchestrator.simulation.ticks.turn import Participant, TickCalls, Turn, turn_class
 from townsim.runtime.client import KernelClient
 from townsim.runtime.event_loop import all_of, block_on, directly
 from townsim.runtime.results import CellResult, asks_helper, result_of, waits
-from townsim.state.rights import WORLD
+from townsim.state.permissions.rights import WORLD
 from townsim.state.world import RETIRED
 from townsim.storage.journal import JournalRecord
 

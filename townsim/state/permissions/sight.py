@@ -6,13 +6,13 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, get_args
 
-from townsim.state.access import may_see
 from townsim.state.changes import ChangeSet
-from townsim.state.decoding import PlainDecoder
-from townsim.state.encoding import is_scalar
+from townsim.state.codec.decoding import PlainDecoder
+from townsim.state.codec.encoding import is_scalar
 from townsim.state.objects.strategies import Array, Frame, layout_of, parts_of
+from townsim.state.permissions.access import may_see
+from townsim.state.permissions.rights import Rights, run_as
 from townsim.state.records import Box, EntityBase, Record, Tracked, is_entity, node_of, record_of
-from townsim.state.rights import Rights, run_as
 from townsim.state.schema import schema_of
 
 if TYPE_CHECKING:

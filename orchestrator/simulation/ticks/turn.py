@@ -27,7 +27,7 @@ from townsim.orchestrator.simulation.events import (
     EventStream,
     describe_error,
 )
-from townsim.orchestrator.simulation.lost_turns import LostTurns
+from townsim.orchestrator.simulation.ticks.lost_turns import LostTurns
 from townsim.runtime.results import CellResult
 from townsim.storage.journal import JournalRecord
 from townsim.storage.model_calls import PERSON

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from townsim import protocol as p
 from townsim.agents.conversation import AgentConfig
 from townsim.agents.parsing import fenced
-from townsim.orchestrator.simulation.turn import Participant, Turn
+from townsim.orchestrator.simulation.ticks.turn import Participant, Turn
 from townsim.storage import activity
 from townsim.storage.database import Query
 from townsim.storage.journal import JournalRecord

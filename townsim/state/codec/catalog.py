@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from townsim.errors import UsageError
-from townsim.state.rights import CELL_MODULE
+from townsim.state.permissions.rights import CELL_MODULE
 
 
 class Catalog:

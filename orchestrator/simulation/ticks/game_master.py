@@ -10,7 +10,7 @@ from townsim.agents.models.base import Reply, Request
 from townsim.agents.models.recording import request_digest
 from townsim.errors import ModelError
 from townsim.kernel.cells.helpers import SECOND_TRY
-from townsim.orchestrator.simulation.turn import Participant, TickCalls
+from townsim.orchestrator.simulation.ticks.turn import Participant, TickCalls
 from townsim.runtime.event_loop import block_on
 
 

@@ -15,7 +15,6 @@ from townsim.agents.models.recording import load_conversation
 from townsim.agents.models.reply_cap import ReplyCapModel
 from townsim.errors import UsageError, WorldError
 from townsim.orchestrator.simulation.config import ModelAssignment
-from townsim.orchestrator.simulation.director import DIRECTOR, directors_config
 from townsim.orchestrator.simulation.forecast import (
     RECENT_TICKS,
     UNSEEN,
@@ -23,10 +22,11 @@ from townsim.orchestrator.simulation.forecast import (
     Profile,
     forecast,
 )
-from townsim.orchestrator.simulation.turn import Participant
+from townsim.orchestrator.simulation.ticks.director import DIRECTOR, directors_config
+from townsim.orchestrator.simulation.ticks.turn import Participant
 from townsim.runtime.client import KernelClient, value_of
 from townsim.runtime.ref import Address
-from townsim.state.rights import WORLD
+from townsim.state.permissions.rights import WORLD
 from townsim.state.world import Character
 from townsim.storage.model_calls import Conversations
 from townsim.util import close_matches

@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from townsim.agents.models import workarounds
 from townsim.agents.models.base import Message, Reasoning, Reply, Request, ToolCall
-from townsim.agents.models.failures import AttemptError, FailureKind
-from townsim.agents.models.openai_http import TokenCounts, TokenDetails, whole_characters
+from townsim.agents.models.http import workarounds
+from townsim.agents.models.http.failures import AttemptError, FailureKind
+from townsim.agents.models.http.openai_chat import TokenCounts, TokenDetails, whole_characters
 
 PATH = _API = "responses"
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")

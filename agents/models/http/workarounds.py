@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from townsim.agents.models.base import Message, Request
-from townsim.agents.models.failures import AttemptError, FailureKind
+from townsim.agents.models.http.failures import AttemptError, FailureKind
 
 _DROPPABLE = ("temperature", "stop", "seed", "reasoning_effort", "stream_options", "stream")
 _INSTEAD = {

@@ -16,10 +16,10 @@ from townsim import protocol as p
 from townsim.agents.human import HumanModel
 from townsim.kernel.cells.suspend import no_running_loop
 from townsim.orchestrator.simulation.events import CellRan
-from townsim.orchestrator.simulation.participants import Participants
 from townsim.orchestrator.simulation.records import RunRecorder
-from townsim.orchestrator.simulation.tick import Lockstep, TickReplay
-from townsim.orchestrator.simulation.turn import Observed, Participant, TickCalls, Turn
+from townsim.orchestrator.simulation.ticks.participants import Participants
+from townsim.orchestrator.simulation.ticks.tick import Lockstep, TickReplay
+from townsim.orchestrator.simulation.ticks.turn import Observed, Participant, TickCalls, Turn
 from townsim.runtime.event_loop import block_on, run_watched
 from townsim.runtime.results import result_of, waits
 from townsim.storage.journal import JournalRecord

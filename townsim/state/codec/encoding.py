@@ -26,11 +26,11 @@ import msgspec
 
 from townsim.errors import Refused
 from townsim.released_names import released_name
-from townsim.state.catalog import Catalog
-from townsim.state.generators import generator_name
+from townsim.state.codec.catalog import Catalog
+from townsim.state.codec.generators import generator_name
 from townsim.state.ordered_set import OrderedSet, age, in_order
+from townsim.state.permissions.rights import current
 from townsim.state.records import Box, Encoded, EntityBase, Tracked, node_of
-from townsim.state.rights import current
 
 MAX_BOX_DEPTH = 100
 """How deep the parts of a boxed object may nest. An object and its attributes are two levels."""

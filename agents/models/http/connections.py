@@ -11,7 +11,7 @@ from urllib.request import getproxies, proxy_bypass
 import httpx2
 import openai
 
-from townsim.agents.models.failures import AttemptError, FailureKind
+from townsim.agents.models.http.failures import AttemptError, FailureKind
 from townsim.errors import ModelUnavailable
 from townsim.runtime.event_loop import Network
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
-from townsim.agents.models import workarounds
 from townsim.agents.models.base import Message, Reasoning, Reply, Request, ToolCall, Usage
-from townsim.agents.models.failures import AttemptError, FailureKind, transport_failure
+from townsim.agents.models.http import workarounds
+from townsim.agents.models.http.failures import AttemptError, FailureKind, transport_failure
 
 if TYPE_CHECKING:
     import openai

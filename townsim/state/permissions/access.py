@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from townsim.errors import Refused
-from townsim.state.disguise import no_attribute
+from townsim.state.permissions.disguise import no_attribute
+from townsim.state.permissions.rights import WORLD, Rights, authority, current, run_as
 from townsim.state.records import Box, EntityBase, Record, Tracked, node_of, refuse_undone
-from townsim.state.rights import WORLD, Rights, authority, current, run_as
 from townsim.state.schema import schema_of, shown_class
 
 if TYPE_CHECKING:

@@ -16,16 +16,16 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from townsim.agents.models import workarounds
 from townsim.agents.models.base import Message, Reasoning, Reply, ToolCall, Usage
-from townsim.agents.models.connections import (
+from townsim.agents.models.http import workarounds
+from townsim.agents.models.http.connections import (
     client_for,
     headers_in,
     proxy_for,
     without_openai_headers,
 )
-from townsim.agents.models.endpoint import Address
-from townsim.agents.models.failures import AttemptError, FailureKind, transport_failure
+from townsim.agents.models.http.endpoint import Address
+from townsim.agents.models.http.failures import AttemptError, FailureKind, transport_failure
 from townsim.agents.models.served import CONNECT_SECONDS, Attempt
 from townsim.errors import ModelUnavailable
 

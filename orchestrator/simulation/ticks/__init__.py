@@ -1,0 +1,1 @@
+"""What happens within a tick: schedules, turns, the game master and the director."""

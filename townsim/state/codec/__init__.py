@@ -1,0 +1,1 @@
+"""The tagged encoding of field values, and the hashes that are made from it."""
