@@ -21,7 +21,7 @@ from townsim.errors import UsageError
 from townsim.util import check_choice
 
 if TYPE_CHECKING:
-    import openai
+    from townsim.agents.models.http.transport import Transport
 
 _OPENAI = "https://api.openai.com/v1"
 _WANTS_RESPONSES = re.compile(r"/responses|responses.(api|endpoint)|not a chat model", re.I)
@@ -90,13 +90,14 @@ class OpenAIModel(ServedModel):
     def __repr__(self) -> str:
         return f"OpenAIModel({self.name!r}, base_url={self.base_url!r})"
 
-    def _connect(self) -> "openai.AsyncOpenAI":
+    def _connect(self) -> "Transport":
         import openai
 
         from townsim.agents.models.http.connections import client_for, without_openai_headers
+        from townsim.agents.models.http.transport import Transport
 
         omitted = without_openai_headers("") if self._withholds else {}
-        return openai.AsyncOpenAI(
+        sdk = openai.AsyncOpenAI(
             base_url=self.base_url,
             api_key=self._key or "none",  # the package insists on one
             default_headers=omitted | self._headers,
@@ -105,12 +106,13 @@ class OpenAIModel(ServedModel):
             timeout=openai.Timeout(self._timeout, connect=CONNECT_SECONDS, pool=None),
             http_client=client_for(self.base_url),
         )
+        return Transport(sdk, self.base_url, self._address.query)
 
     def _uses_responses(self, attempt: Attempt) -> bool:
         switched = "chat" in attempt.rejected and "responses" not in attempt.rejected
         return switched or self.settings.get("api") == "responses"
 
-    async def _send(self, client: "openai.AsyncOpenAI", attempt: Attempt) -> Reply:
+    async def _send(self, client: "Transport", attempt: Attempt) -> Reply:
         request, base = attempt.request, {"model": self.name, **attempt.settings}
         base.pop("api", None)
         reader: openai_chat.Reader
@@ -121,7 +123,7 @@ class OpenAIModel(ServedModel):
         else:
             path, body = openai_chat.PATH, openai_chat.build(request, base, attempt.rejected)
             reader = openai_chat.ChatReader(self.name, request, attempt.on_text)
-        return await openai_chat.send(client, f"{self.base_url}/{path}", body, reader)
+        return await openai_chat.send(client, path, body, reader)
 
     def _rejected_part(self, failure: AttemptError, attempt: Attempt) -> str | None:
         rejected, may_switch = attempt.rejected, "api" not in self.settings
@@ -142,12 +144,12 @@ class OpenAIModel(ServedModel):
                 return "reasoning_with_tools"
         return workarounds.rejected_part(failure, attempt.request, attempt.settings, rejected)
 
-    async def _ask_window(self, client: "openai.AsyncOpenAI") -> Window:
+    async def _ask_window(self, client: "Transport") -> Window:
         import openai
 
         async def get(url: str) -> Any:
             try:
-                return await client.get(url, cast_to=object)
+                return await client.sdk.get(url, cast_to=object)
             except (openai.OpenAIError, AttemptError, ValueError, RecursionError):
                 return None
 

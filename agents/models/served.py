@@ -226,7 +226,8 @@ class ServedModel(ABC):
                 on_text(piece)
 
         while True:
-            async with self._endpoint.slot(self._concurrency):
+            await self._endpoint.acquire(self._concurrency)
+            try:
                 if self._refusal[0] > asked_at:
                     raise ModelUnavailable(self._refusal[1])
                 rejected |= self._rejected
@@ -255,6 +256,8 @@ class ServedModel(ABC):
                 failures += 1
                 self._raise_if_final(request, outcome, failures)
                 self._endpoint.slow_down(sent_at, pause=outcome.retry_after or 0)
+            finally:
+                self._endpoint.release()
             if outcome.retry_after is None:
                 backoff = min(_LONGEST_BACKOFF, _FIRST_WAIT * 2 ** min(failures - 1, 16))
                 await asyncio.sleep(backoff * _jitter.uniform(0.5, 1))
@@ -287,9 +290,11 @@ class ServedModel(ABC):
         endpoint = self._endpoint
         # A call that outlives the connect timeout has connected. That tells calls which found a
         # slow server's backlog full that there is a server, before it has answered anyone.
-        connected = asyncio.get_running_loop().call_later(
-            CONNECT_SECONDS + _GRACE / 2, setattr, endpoint, "reached", True
-        )
+        connected = None
+        if not endpoint.reached:
+            connected = asyncio.get_running_loop().call_later(
+                CONNECT_SECONDS + _GRACE / 2, setattr, endpoint, "reached", True
+            )
         outcome: Reply | AttemptError
         try:
             async with asyncio.timeout(seconds):
@@ -302,7 +307,8 @@ class ServedModel(ABC):
                 "seconds: if it is only slow, raise the model's timeout or deadline"
             ) from None
         finally:
-            connected.cancel()
+            if connected is not None:
+                connected.cancel()
         kind = None if isinstance(outcome, Reply) else outcome.kind
         if kind is not FailureKind.UNREACHABLE:
             endpoint.reached = True
@@ -404,6 +410,8 @@ class ServedModel(ABC):
         for note in notes:
             self._warn_once(note)
         usage = _completed(reply.usage, request, written)
+        if usage is reply.usage and not (notes or self.window):
+            return reply
         return replace(reply, usage=usage, notes=tuple(notes), window=self.window)
 
     def _warn_once(self, note: str, detail: str = "") -> None:

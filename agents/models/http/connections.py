@@ -84,21 +84,30 @@ def _client(proxy: str) -> httpx2.AsyncClient:
         ) from None
 
 
-class _LimitedStream(httpx2.AsyncByteStream):
-    """A response's body, which fails once it has passed a size."""
+class SizeLimit:
+    """The count of the bytes of one answer, which fails once it has passed a size."""
 
-    def __init__(self, stream: httpx2.AsyncByteStream, most: int) -> None:
-        self._stream, self._most = stream, most
+    def __init__(self, content_type: str) -> None:
+        self._most = _MOST_STREAMED_BYTES if "event-stream" in content_type else _MOST_BYTES
+        self._size = 0
+
+    def counted(self, piece: bytes) -> bytes:
+        self._size += len(piece)
+        if self._size > self._most:
+            too_long = f"the answer is over {self._most // 10**6} MB"
+            raise AttemptError(FailureKind.UNREADABLE, too_long)
+        return piece
+
+
+class _LimitedStream(httpx2.AsyncByteStream):
+    """A response's body under a `SizeLimit`."""
+
+    def __init__(self, stream: httpx2.AsyncByteStream, limit: SizeLimit) -> None:
+        self._stream, self._limit = stream, limit
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
         async for piece in self._stream:
-            size += len(piece)
-            if size > self._most:
-                raise AttemptError(
-                    FailureKind.UNREADABLE, f"the answer is over {self._most // 10**6} MB"
-                )
-            yield piece
+            yield self._limit.counted(piece)
 
     async def aclose(self) -> None:
         await self._stream.aclose()
@@ -106,6 +115,5 @@ class _LimitedStream(httpx2.AsyncByteStream):
 
 async def _limit_size(response: httpx2.Response) -> None:
     assert isinstance(response.stream, httpx2.AsyncByteStream)
-    streams = "event-stream" in response.headers.get("content-type", "")
-    most = _MOST_STREAMED_BYTES if streams else _MOST_BYTES
-    response.stream = _LimitedStream(response.stream, most)
+    limit = SizeLimit(response.headers.get("content-type", ""))
+    response.stream = _LimitedStream(response.stream, limit)

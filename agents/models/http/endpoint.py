@@ -4,8 +4,6 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote, urlsplit
 from weakref import WeakValueDictionary
@@ -13,6 +11,9 @@ from weakref import WeakValueDictionary
 from townsim.errors import UsageError
 
 _RECOVERY = 0.25  # added to the limit by each success, so it grows by a quarter per round of calls
+_STARTED_TOGETHER = 8
+"""Calls that start in one pass of the event loop. Building a thousand requests in one pass would
+hold the loop until the first of them had run out of time to connect."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ class Endpoint:
         self.reached = False
         self._limit = math.inf
         self._active = 0
-        self._starting = asyncio.Lock()
+        self._admitted: deque[asyncio.Future[None]] = deque()
+        """The calls that have a slot, and have not started."""
+        self._start_is_due = False
         self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._slowed_at = -math.inf
         self._paused_until = -math.inf
@@ -68,25 +71,23 @@ class Endpoint:
     def at(url: str) -> "Endpoint":
         return _endpoints.setdefault(url, Endpoint())
 
-    @asynccontextmanager
-    async def slot(self, concurrency: int) -> AsyncIterator[None]:
+    async def acquire(self, concurrency: int) -> None:
         """Wait until fewer than `concurrency` calls are in flight, from whichever model."""
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append((concurrency, turn))
         self._admit()
         try:
             await turn
-            # One call starts per pass of the event loop. Building a thousand requests in one
-            # pass would hold the loop until the first of them had run out of time to connect.
-            async with self._starting:
-                await asyncio.sleep(0)
-                while (pause := self._paused_until - time.monotonic()) > 0:
-                    await asyncio.sleep(pause)
-            yield
-        finally:
-            if not turn.cancelled():
-                self._active -= 1
-            self._admit()
+        except asyncio.CancelledError:
+            if turn.cancelled():
+                self._admit()
+            else:
+                self.release()
+            raise
+
+    def release(self) -> None:
+        self._active -= 1
+        self._admit()
 
     def speed_up(self) -> None:
         self._limit += _RECOVERY
@@ -104,10 +105,25 @@ class Endpoint:
             concurrency, turn = self._waiting[0]
             if not turn.cancelled():
                 if self._active + 1 > min(concurrency, self._limit):
-                    return
+                    break
                 self._active += 1
-                turn.set_result(None)
+                self._admitted.append(turn)
             self._waiting.popleft()
+        if self._admitted and not self._start_is_due:
+            self._start_is_due = True
+            self._admitted[0].get_loop().call_soon(self._start_some)
+
+    def _start_some(self) -> None:
+        if (pause := self._paused_until - time.monotonic()) > 0:
+            asyncio.get_running_loop().call_later(pause, self._start_some)
+            return
+        for _ in range(min(len(self._admitted), _STARTED_TOGETHER)):
+            if (turn := self._admitted.popleft()).cancelled():
+                self._active -= 1
+            else:
+                turn.set_result(None)
+        self._start_is_due = False
+        self._admit()
 
 
 _endpoints: WeakValueDictionary[str, Endpoint] = WeakValueDictionary()

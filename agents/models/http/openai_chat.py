@@ -12,10 +12,10 @@ import msgspec
 
 from townsim.agents.models.base import Message, Reasoning, Reply, Request, ToolCall, Usage
 from townsim.agents.models.http import workarounds
-from townsim.agents.models.http.failures import AttemptError, FailureKind, transport_failure
+from townsim.agents.models.http.failures import AttemptError, FailureKind
 
 if TYPE_CHECKING:
-    import openai
+    from townsim.agents.models.http.transport import Transport
 
 PATH = "chat/completions"
 _API = "chat"
@@ -57,8 +57,9 @@ def _messages(messages: list[Message], model: str) -> list[dict[str, Any]]:
             results = workarounds.tool_results(ids, message.content)
             sent += [{"role": "tool", "tool_call_id": i, "content": text} for i, text in results]
             continue
-        data = workarounds.from_provider_data(message, _API, model) or {}
-        sent.append({"role": message.role, "content": message.content, **data.get("message", {})})
+        sent.append({"role": message.role, "content": message.content})
+        if data := message.provider_data and workarounds.from_provider_data(message, _API, model):
+            sent[-1] |= data.get("message", {})
         if message.images:
             images = [{"type": "image_url", "image_url": {"url": x.url}} for x in message.images]
             sent[-1]["content"] = [{"type": "text", "text": message.content}, *images]
@@ -84,50 +85,15 @@ class Reader(Protocol):
     def reply(self) -> Reply: ...
 
 
-async def send(
-    client: "openai.AsyncOpenAI", url: str, body: dict[str, Any], reader: Reader
-) -> Reply:
-    """Return the reply, with zero for each count that was not reported, or raise `AttemptError`.
-
-    `url` is whole, since the client would spend a fifth of a call's time on joining it.
-    """
-    import openai
-
+async def send(transport: "Transport", path: str, body: dict[str, Any], reader: Reader) -> Reply:
+    """Return the reply, with zero for each count that was not reported, or raise `AttemptError`."""
     try:
-        stream = await client.post(
-            url,
-            body=body,
-            cast_to=object,
-            stream=True,
-            stream_cls=openai.AsyncStream[object],
-        )
-        async with stream:
-            # The answer decides how it is read, because some servers ignore `stream`.
-            kind = stream.response.headers.get("content-type", "")
-            if "event-stream" in kind:
-                async for chunk in stream:
-                    reader.add(chunk)
-                if not reader.finished:
-                    raise AttemptError(
-                        FailureKind.TRANSIENT, "the stream ended before the reply did"
-                    )
-            elif "html" in kind:
-                raise AttemptError(FailureKind.NOT_FOUND, "it answered with a web page")
-            else:
-                reader.add(json.loads(await stream.response.aread()))
-    except openai.APIStatusError as error:
-        raise AttemptError.of(error.status_code, error.body, error.response.headers) from None
+        streamed = await transport.post(path, body, reader.add)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        what = "a chat completion" if url.endswith(PATH) else "a response"
+        what = "a chat completion" if path == PATH else "a response"
         raise AttemptError(FailureKind.UNREADABLE, f"the answer is not {what}: {error}") from None
-    except Exception as error:
-        if failure := transport_failure(error):
-            raise failure from None
-        if isinstance(error, openai.APIConnectionError):
-            raise AttemptError(FailureKind.TRANSIENT, "the connection was dropped") from None
-        if isinstance(error, openai.APIError):
-            raise AttemptError.of(200, error.body or error.message, {}) from None
-        raise
+    if streamed and not reader.finished:
+        raise AttemptError(FailureKind.TRANSIENT, "the stream ended before the reply did")
     return reader.reply()
 
 
@@ -337,4 +303,6 @@ def _gather(gathered: dict[str, Any], piece: dict[str, Any], but: Set[str]) -> N
 
 def whole_characters(text: str) -> str:
     """Join or replace the halves of surrogate pairs, which JSON allows and UTF-8 does not."""
+    if text.isascii():
+        return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

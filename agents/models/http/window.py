@@ -73,7 +73,7 @@ def _characters(messages: tuple[Message, ...]) -> int:
 
 
 def _longer_than(request: Request, characters: float) -> bool:
-    quick = sum(len(message.content) + 1 for message in request.messages)
+    quick = 4 * guessed_tokens(request)  # which is at least the bytes, with one for each message
     return quick > characters and _characters(request.messages) > characters
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Set
 from dataclasses import replace
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 from townsim.agents.models.base import Message, Request
@@ -61,10 +62,13 @@ _IMAGES = re.compile(
 )
 MAX_IMAGES = 20
 """The most images in one request, which is Bedrock's limit. The latest are sent."""
+_IMAGES_OF = attrgetter("images")
 
 
 def notes(rejected: Set[str]) -> list[str]:
     """One line for each thing that was worked round."""
+    if not rejected:
+        return []
     shown = rejected - {"chat"} if "responses" in rejected else rejected
     return [
         f"the server rejects {_TITLES.get(name, name)}, so {instead}"
@@ -89,8 +93,9 @@ def messages_of(request: Request, rejected: Set[str]) -> list[Message]:
         shape = json.dumps(request.schema, ensure_ascii=False, separators=(",", ":"))
         messages.append(Message("user", f"Reply with one JSON object of this schema: {shape}"))
     sent: list[Message] = []
-    unsent = sum(len(message.images) for message in messages)
+    unsent = sum(map(len, map(_IMAGES_OF, messages)))
     unsent -= 0 if "images" in rejected else MAX_IMAGES
+    role = ""
     for message in messages:
         if message.images and unsent > 0:
             why = "you cannot see images" if "images" in rejected else "there are too many"
@@ -101,10 +106,10 @@ def messages_of(request: Request, rejected: Set[str]) -> list[Message]:
             message = replace(message, provider_data="")
         if not message.content.isascii():  # it may have lone surrogates
             message = replace(message, content=message.content.encode(errors="replace").decode())
-        roles = sent and (sent[-1].role, message.role)
-        if roles == ("tool", "user") and "after_tool" in rejected:
+        before, role = role, message.role
+        if before == "tool" and role == "user" and "after_tool" in rejected:
             sent.append(Message("assistant", "Noted."))
-        elif roles == (message.role, message.role):
+        elif before == role:
             first = sent.pop()
             text, images = f"{first.content}\n\n{message.content}", first.images + message.images
             message = replace(message, content=text, images=images)

@@ -1,5 +1,6 @@
 """OpenAIModel against a real HTTP server on loopback."""
 
+import asyncio
 import json
 import threading
 import traceback
@@ -9,6 +10,8 @@ from asking import ask, ask_all, on
 from fake_server import DROP, Events, FakeServer, Response, completion, delta, error
 
 from townsim.agents.models.base import Message, ToolCall, Usage
+from townsim.agents.models.http.connections import SizeLimit
+from townsim.agents.models.http.transport import _read_events
 from townsim.agents.models.openai import OpenAIModel
 from townsim.errors import ModelError, ModelUnavailable, UsageError
 
@@ -211,3 +214,28 @@ def test_a_prompt_that_was_cut_in_silence_is_noted():
     with FakeServer([cut, "a"]) as server:
         assert "OLLAMA_CONTEXT_LENGTH" in ask(on(server), "word " * 8000).notes[0]
         assert ask(on(server), "word " * 8000).notes == ()
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_events_are_read_however_they_are_cut_and_their_lines_end(end, size):
+    lines = [b": a comment", b"", b"event: x", b'data: {"a":', 'data:"雨"}'.encode(), b""]
+    text = end.join([*lines, b"data: [NaN]", b"", b"data: [DONE]", b"", b"data: 1", b"", b""])
+    events = []
+
+    async def pieces():
+        for start in range(0, len(text), size):
+            yield text[start : start + size]
+
+    asyncio.run(_read_events(pieces(), SizeLimit("text/event-stream"), events.append))
+    assert json.dumps(events) == json.dumps([{"a": "雨"}, [float("nan")]])
+
+
+def test_a_redirect_is_followed_and_the_key_stays_with_its_own_server():
+    with FakeServer(["moved"]) as other:
+        away = Response("", 307, {"Location": f"{other.url}/chat/completions"})
+        with FakeServer([away]) as first:
+            assert ask(OpenAIModel("fake", base_url=first.url, api_key="sk-ours")).text == "moved"
+    assert other.requests == first.requests
+    assert first.headers[0]["Authorization"] == "Bearer sk-ours"
+    assert "Authorization" not in other.headers[0]
