@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The tests start hundreds of interpreters, and each would compile townsim again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint bench setup clean venv
+.PHONY: run test lint bench bench-tokens setup clean venv
 
 run: .venv/run.ok
 	$(BIN)/townsim run town --at 30 'town.weather = "storm_warning"'
@@ -37,10 +37,27 @@ bench: .venv-bench/made.ok
 	  -e . -r benchmarks/peers/requirements.txt
 	@touch $@
 
+# Concordia needs Python 3.12 too, and OASIS an older one. OASIS brings PyTorch, of several GB.
+OASIS_PYTHON ?= python3.11
+
+bench-tokens: .venv-concordia/made.ok .venv-oasis/made.ok
+	.venv-concordia/bin/python benchmarks/tokens \
+	  --concordia .venv-concordia/bin/python --oasis .venv-oasis/bin/python $(ARGS)
+
+.venv-concordia/made.ok: pyproject.toml constraints.txt benchmarks/tokens/concordia.txt
+	"$(BENCH_PYTHON)" -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet -c constraints.txt -e . -r benchmarks/tokens/concordia.txt
+	@touch $@
+
+.venv-oasis/made.ok: benchmarks/tokens/oasis.txt
+	"$(OASIS_PYTHON)" -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet -r benchmarks/tokens/oasis.txt
+	@touch $@
+
 setup: .venv/dev.ok
 
 clean:
-	rm -rf .venv .venv-bench build dist *.egg-info
+	rm -rf .venv .venv-bench .venv-concordia .venv-oasis build dist *.egg-info
 
 # Each .ok file is written last, so an interrupted step is run again.
 .venv/run.ok: .venv/made.ok pyproject.toml constraints.txt
