@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pandas as pd
 from cave import cave
-from market import Market, Trader
+from market import Bookkeeper, Market, Trader
 from measuring import PLAIN_MARKET, Row, in_turn, per_cell, seconds, shown, small_cell
 from pydantic_monty import Monty
 from smolagents.local_python_executor import LocalPythonExecutor
@@ -17,9 +17,9 @@ from townsim.runtime.backends.ray_start import connect
 
 
 @contextlib.contextmanager
-def trader(backend, size=1000):
+def trader(backend, size=1000, kind=Trader):
     with Runtime(backend) as runtime:
-        traders = [Trader(name=f"trader{i}") for i in range(size)]
+        traders = [kind(name="trader0"), *(Trader(name=f"trader{i}") for i in range(1, size))]
         market = runtime.inject("market", Market(traders=traders))
         yield runtime.session("trader0", me=market.traders[0])
 
@@ -64,6 +64,17 @@ def small_cells():
     ]:
         figures = f"{shown(took[ours])}; {name} {shown(took[theirs])}"
         yield Row(f"Small cell, `{ours}`", figures, took[ours] / took[theirs], at_most=target)
+    yield appending_cell()
+
+
+def appending_cell():
+    with trader("inline", kind=Bookkeeper) as session, cave(kernel=False) as peer:
+        if peer.wait(peer.runtime.execute('me = Bookkeeper("trader0")')).error:
+            raise RuntimeError("cave-agent has no bookkeeper")
+        took = in_turn({"ours": passing(session, 300), "cave": peer.per_cell(300)}, rounds=21)
+    work = "Small cell, `inline`, whose action also appends to a list field"
+    figures = f"{shown(took['ours'])}; cave-agent in process {shown(took['cave'])}"
+    return Row(work, figures, took["ours"] / took["cave"], at_most=0.9)
 
 
 def world_size():

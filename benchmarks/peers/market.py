@@ -29,6 +29,19 @@ class Trader(Character):
         self.give(random.choice(self.world.traders), 1)
 
 
+class Bookkeeper(Trader):
+    ledger: list[int] = []
+
+    @action
+    def give(self, to: Trader, coins: int) -> None:
+        """Hand coins to another trader, and write that down."""
+        if coins <= 0:
+            raise ValueError("give at least one coin")
+        to.coins += coins
+        self.coins -= coins
+        self.ledger.append(coins)
+
+
 class Market(World):
     traders: list[Trader] = []
     start: int = 10**9

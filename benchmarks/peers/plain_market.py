@@ -13,6 +13,20 @@ class Trader:
         self.coins -= coins
 
 
+class Bookkeeper:
+    def __init__(self, name):
+        self.name = name
+        self.coins = 10**9
+        self.ledger = []
+
+    def give(self, to, coins):
+        if coins <= 0:
+            raise ValueError("give at least one coin")
+        to.coins += coins
+        self.coins -= coins
+        self.ledger.append(coins)
+
+
 class Market:
     def __init__(self, size):
         self.traders = [Trader("trader" + str(i)) for i in range(size)]

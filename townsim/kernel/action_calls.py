@@ -1,11 +1,11 @@
 """Supervises the actions that a session calls: their random numbers, and whether they are final."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from townsim.kernel.cells.output import capturing
 from townsim.kernel.dice import Dice
 from townsim.state.actions import Action, Secrets
+from townsim.state.permissions.rights import Rights
 from townsim.state.transaction import Transaction
 
 
@@ -34,20 +34,28 @@ class ActionCalls:
         """The uncommitted actions that an agent could profit from undoing, and what each did."""
 
     def run(
-        self, txn: Transaction, action: Action, body: Callable[..., Any], *arguments: Any
+        self,
+        txn: Transaction,
+        action: Action,
+        rights: Rights,
+        entity: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         dice, trial = self._dice, "" if txn.moves is None else txn.moves.trial
         secrets: Secrets = {}
-        self.is_final, steps, printed = False, len(txn.undo), _printed()
+        self.is_final, steps, capture = False, len(txn.undo), capturing.get()
+        printed = capture and capture.length
         if dice.shared:
-            result, drew = body(secrets, self._check, *arguments), False
+            result = action.for_session(txn, self, secrets, rights, entity, args, kwargs)
+            drew = False
         else:
             stream, callers = dice.start_action(trial)
             try:
-                result = body(secrets, self._check, *arguments)
+                result = action.for_session(txn, self, secrets, rights, entity, args, kwargs)
             finally:
                 drew = dice.end_action(stream, callers, trial)
-        if self._committer is None or txn.read_only:
+        if not (self.is_final or drew or secrets) or self._committer is None or txn.read_only:
             return result
         if drew and trial:
             txn.notes.append(
@@ -59,7 +67,7 @@ class ActionCalls:
         elif drew and not trial:
             self.exposed[action] = "drew random numbers"
         elif (
-            (result is not None or _printed() > printed)
+            (result is not None or printed != (capture and capture.length))
             and len(txn.undo) > steps  # or there is no price to get back
             and any(owner.entity is not txn.rights.me for owner, *_ in secrets)
         ):
@@ -67,18 +75,13 @@ class ActionCalls:
             self.exposed[action] = f"read private fields and {how}"
         return result
 
-    def _check(self, txn: Transaction) -> None:
-        if self.is_final and self._committer is not None and not txn.read_only:
+    def check_final(self, txn: Transaction) -> None:
+        if self._committer is not None and not txn.read_only:
             self._committer.check_final(txn)
 
     def warnings(self) -> list[str]:
         """What the world's author should know if the uncommitted actions are undone."""
         return [_warning(action, what) for action, what in self.exposed.items()]
-
-
-def _printed() -> int:
-    capture = capturing.get()
-    return 0 if capture is None else capture.length
 
 
 def _warning(action: Action, what: str) -> str:

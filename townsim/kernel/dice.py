@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-from townsim.kernel.seeding import GeneratorsKept, Stream, digest, seed_new_generators
+from townsim.kernel.seeding import (
+    Kept,
+    Stream,
+    digest,
+    keep_generators,
+    put_back,
+    seed_new_generators,
+)
 from townsim.protocol.types import StreamCounts
 
 _none_used = lru_cache(maxsize=1)(StreamCounts)
@@ -46,8 +53,8 @@ class Dice:
         used = self._counts_of(author, tick)
         self._author, self._used, self._occasion = author, used, None
         number = f"{used.own} after {used.stops}" if used.stops else used.own + 1
-        self._stream = _stream(self.seed, author, tick, number)
-        self._stream.start()
+        self._stream = stream = _stream(self.seed, author, tick, number)
+        stream.start()
 
     def was_used(self) -> bool:
         """Whether the running code has drawn from its stream."""
@@ -68,21 +75,21 @@ class Dice:
         if not self.shared:
             self.start(self._author, self._used.tick, outer)
 
-    def start_action(self, trial: str) -> tuple[Stream, GeneratorsKept]:
+    def start_action(self, trial: str) -> tuple[Stream, Kept]:
         """Set the caller's stream aside for an action's. `trial` names a sealed move, if any."""
         tick, stops, _, actions = self._used
         if trial:
             stream = _stream(self.seed, trial)
         else:
             stream = _stream(self.seed, self._author, tick, self._occasion, stops, actions)
-        callers = GeneratorsKept()
+        callers = keep_generators()
         stream.start()
         return stream, callers
 
-    def end_action(self, stream: Stream, callers: GeneratorsKept, trial: str) -> bool:
+    def end_action(self, stream: Stream, callers: Kept, trial: str) -> bool:
         """Give the caller its stream back. Returns whether the action drew."""
         drew = stream.was_used()
-        callers.put_back()
+        put_back(callers)
         if drew and not trial:
             self._used = self._used._replace(actions=self._used.actions + 1)
             if self._occasion is None and self._stream is not None:

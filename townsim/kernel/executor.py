@@ -8,10 +8,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
 from types import FrameType
 from typing import Any
+
+import msgspec
 
 from townsim.errors import Refused
 from townsim.kernel.action_calls import ActionCalls
@@ -19,11 +20,11 @@ from townsim.kernel.cells.output import Capture, capturing, reclaim_streams
 from townsim.kernel.dice import Dice
 from townsim.protocol import Failure, Outcome
 from townsim.protocol.types import Limits
-from townsim.state.actions import supervising
 from townsim.state.changes import FieldChange
 from townsim.state.permissions.rights import Rights, current, run_as
 from townsim.state.permissions.sight import exceptions
 from townsim.state.records import Writer, record_of
+from townsim.state.schema import schema_of
 from townsim.state.store import Store
 from townsim.state.transaction import Transaction
 
@@ -33,9 +34,10 @@ Explain = Callable[[BaseException], Failure]
 
 REPEAT = 0.05
 """Seconds between interruptions, for code that catches the first."""
-_LONGEST = 1e8
+_LONGEST, _NEVER = 1e8, float("inf")
 # `signal.signal` spends ten times as long on turning the handlers into members of an enum.
 _set_handler, _DEFAULT = import_module("_signal").signal, import_module("_signal").SIG_DFL
+_new = tuple.__new__  # a named tuple's own constructor is written in Python
 
 
 class OutOfTime(BaseException):
@@ -45,8 +47,7 @@ class OutOfTime(BaseException):
     """
 
 
-@dataclass
-class Segments:
+class Segments(msgspec.Struct):
     """The output and the remaining time that one cell's segments share.
 
     A segment is the part of a cell between two calls out. Each commits on its own.
@@ -90,7 +91,8 @@ class Executor:
         segments: Segments | None = None,
     ) -> Outcome:
         """Commit what `work` did, or undo it if it fails or is not to be kept."""
-        txn = Transaction(self.store, Writer(self.entry, rights.name), rights)
+        txn = Transaction(self.store, _new(Writer, (self.entry, rights.name)), rights)
+        txn.supervisor = self.calls
         capture = segments.capture if segments else Capture(self.limits.output)
         reclaim_streams()
         try:
@@ -103,7 +105,7 @@ class Executor:
                 txn.reached = self.store.objects.end()
             raise
         finally:
-            txn.closed = True
+            txn.closed, txn.supervisor = True, None  # which may refer back to it
         self.dice.end_segment()
         outcome.effects = txn.commit(changes) if keep and not outcome.failure else txn.abort()
         txn.reached = self.store.objects.end()
@@ -128,6 +130,7 @@ class Executor:
         warnings, txn.warnings = txn.warnings, []
         outcome = Outcome(effects=effects, warnings=warnings)
         _tell_session(txn, outcome)
+        txn.answers, txn.is_answered, txn.seen, txn.in_sight = [], True, set(), {}
         return outcome
 
     def begin_segment(self, txn: Transaction, segments: Segments) -> None:
@@ -145,7 +148,6 @@ class Executor:
         seconds: float | None,
     ) -> tuple[Outcome, list[FieldChange]]:
         current.set(txn)
-        supervising.set(self.calls)
         capturing.set(capture)
         deadline = self.deadline
         deadline.expired = False
@@ -194,7 +196,8 @@ class Deadline:
     """A timer that raises `OutOfTime` in the running code.
 
     It uses a signal where it can, since only a signal wakes a sleeping call. Otherwise it uses a
-    thread.
+    thread. To save system calls, one setting of the system's timer serves all the work that is due
+    within `REPEAT` after it, and it runs on between pieces of work.
     """
 
     def __init__(self) -> None:
@@ -202,6 +205,8 @@ class Deadline:
         self.is_cancelled: Callable[[], bool] = lambda: False
         """Whether the host has given up on the running work, whose time is then up."""
         self._due: float | None = None
+        self._rings = _NEVER
+        """When the system's timer goes off."""
         self._by_signal = False
         self._handler: object = None
         self._thread_id = 0
@@ -220,14 +225,17 @@ class Deadline:
 
     def leave(self) -> None:
         if self._by_signal:
+            self._stop_timer()
             self._by_signal = False  # the timer is the host's again
             _set_handler(signal.SIGALRM, self._handler or _DEFAULT)
 
     def arm(self, seconds: float) -> None:
         self.expired = False
-        self._due = time.monotonic() + seconds
+        self._due = due = time.monotonic() + seconds
         if self._by_signal:
-            signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST), REPEAT)
+            if not 0 <= due - self._rings < REPEAT:
+                self._rings = due
+                signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST), REPEAT)
             return
         with self._changed:
             if self._watcher is None:
@@ -237,6 +245,7 @@ class Deadline:
     def notice_cancel(self) -> None:
         """For a signal handler. The thread that is used elsewhere notices by itself."""
         if self._by_signal and self._due is not None and self.is_cancelled():
+            self._rings = -_NEVER
             signal.setitimer(signal.ITIMER_REAL, 1e-6, REPEAT)
 
     @property
@@ -245,18 +254,23 @@ class Deadline:
 
     def disarm(self) -> None:
         due, self._due = self._due, None
-        if self._by_signal:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-        elif due is not None:
-            with self._changed:  # waits for an interruption that is on its way, and then takes it
-                pass
-        if due is not None and time.monotonic() > due:
-            self.expired = True
+        if due is not None:
+            if not self._by_signal:
+                with self._changed:  # waits for an interruption that is on its way, and takes it
+                    pass
+            if time.monotonic() > due:
+                self.expired = True
+
+    def _stop_timer(self) -> None:
+        self._rings = _NEVER
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _on_signal(self, signum: int, frame: FrameType | None) -> None:
-        if self._due is not None:
+        if self._due is None:
+            self._stop_timer()
+        elif self.expired or time.monotonic() >= self._due or self.is_cancelled():
             self.expired = True
-            # Not where the timer is being stopped, or a slow clean-up would leave it running.
+            # Not where it is being disarmed, or a slow clean-up would leave it armed.
             if frame is None or frame.f_globals is not globals():
                 raise OutOfTime
 
@@ -278,12 +292,12 @@ class Deadline:
 
 
 def _tell_session(txn: Transaction, outcome: Outcome) -> None:
-    """Add what the session may know of a segment that has ended, and start afresh."""
-    outcome.viewer = viewer_of(txn.opener)
-    outcome.other_changes, outcome.other_reads = exceptions(txn, outcome.effects)
+    """Add what the session may know of a segment that has ended."""
+    outcome.viewer = viewer = viewer_of(txn.opener)
+    if viewer and (txn.seen or txn.in_sight or schema_of(type(txn.opener.me)).hidden):
+        outcome.other_changes, outcome.other_reads = exceptions(txn, outcome.effects)
     if txn.answers:
         outcome.answers, outcome.is_answered = txn.answers, txn.is_answered
-    txn.answers, txn.is_answered, txn.seen, txn.in_sight = [], True, set(), {}
 
 
 def viewer_of(rights: Rights) -> int | None:

@@ -10,7 +10,7 @@ import importlib.util
 import random
 import sys
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
@@ -37,14 +37,24 @@ def digest(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode("utf-8", "replace"), digest_size=8).digest())
 
 
-def _memory(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+def _memory(address: int, size: int, owner: object = None) -> memoryview:
+    """The view keeps `owner`, and so this memory, alive."""
+    array: Any = (ctypes.c_char * size).from_address(address)
+    array.owner = owner
+    return memoryview(array).cast("B")
 
 
-@lru_cache(maxsize=1)
-def _numpy_state(bits: Any) -> memoryview:
-    """The cache keeps `bits`, and so this memory, alive."""
-    return _memory(bits.ctypes.state_address, _TWISTER_BYTES)
+def _reserve_of(numpy: Any) -> memoryview:
+    """Where the global generator keeps a normal number in reserve, since it makes them in pairs.
+
+    numpy shows that only through `get_state`, so the place is found by watching another generator.
+    """
+    probe = numpy.RandomState(0)
+    memory = _memory(id(probe), type(probe).__basicsize__)
+    before = memory.tobytes()
+    probe.set_state(probe.get_state(legacy=False) | {"has_gauss": 1, "gauss": 1 / 3})
+    moved = [at for at in range(object.__basicsize__, len(before)) if memory[at] != before[at]]
+    return _memory(id(numpy.mtrand._rand) + moved[0], moved[-1] + 1 - moved[0])
 
 
 # What the C class adds to an object: the twister's numbers, and no pointer.
@@ -52,16 +62,37 @@ _STATE = _memory(id(_GLOBAL) + object.__basicsize__, _Twister.__basicsize__ - ob
 
 
 class _Process:
-    """What this process's global generators are doing."""
+    """What this process's global generators are doing. Without numpy, its parts are empty."""
 
-    __slots__ = ("numpy", "seeds_given", "stream")
+    __slots__ = (
+        "bits",
+        "get_bits",
+        "no_reserve",
+        "numpy",
+        "reserve",
+        "seeds_given",
+        "state",
+        "stream",
+    )
 
     def __init__(self) -> None:
         self.numpy: Any = None
         """`numpy.random`, once it has been imported."""
+        self.get_bits: Callable[[], Any] = type(None)
+        self.bits: Any = None
+        """The bit generator whose memory `state` is. Code may have put another in its place."""
+        self.state = self.reserve = memoryview(bytearray())
+        self.no_reserve = b""
         self.stream: Stream | None = None
         self.seeds_given = 0
         """How many generators without a seed of their own have had one from the stream."""
+
+    def find_state(self) -> None:
+        """Go by numpy's present bit generator, or replace it if it is of another kind."""
+        bits = self.get_bits()
+        if type(bits) is not self.numpy.MT19937:
+            self.numpy.set_bit_generator(bits := self.numpy.MT19937(0))
+        self.state, self.bits = _memory(bits.ctypes.state_address, _TWISTER_BYTES, bits), bits
 
 
 _process = _Process()
@@ -78,86 +109,76 @@ class Stream:
 
     def start(self) -> None:
         """Make the global generators give this stream, from its beginning."""
+        now = _process
         if self._python:
             _STATE[:] = self._python
         else:
             _seed_twister(_GLOBAL, self.seed)
             self._python = _STATE.tobytes()
-        _GLOBAL.gauss_next, _process.stream, _process.seeds_given = None, self, 0
-        if _process.numpy is not None:
+        _GLOBAL.gauss_next, now.stream, now.seeds_given = None, self, 0
+        if self._numpy and now.get_bits() is now.bits:
+            now.state[:], now.reserve[:] = self._numpy, now.no_reserve
+        elif now.numpy is not None:
             self.start_numpy()
 
     def start_numpy(self) -> None:
-        numpy = _process.numpy
-        bits = numpy.get_bit_generator()
-        if type(bits) is not numpy.MT19937:
-            bits = numpy.MT19937(0)
-        numpy.set_bit_generator(bits)  # which also drops a normal number that was in reserve
-        if self._numpy:
-            _numpy_state(bits)[:] = self._numpy
-        else:
-            numpy.seed(self.seed >> 32)
-            self._numpy = _numpy_state(bits).tobytes()
+        now = _process
+        if now.get_bits() is not now.bits:
+            now.find_state()
+        now.numpy.seed(self.seed >> 32)  # which also empties the reserve
+        self._numpy = now.state.tobytes()
 
     def was_used(self) -> bool:
         """Whether the generators have moved since `start`."""
-        if _process.seeds_given or _STATE.tobytes() != self._python:
-            return True
-        if (numpy := _process.numpy) is None:
-            return False
-        bits = numpy.get_bit_generator()
-        return type(bits) is not numpy.MT19937 or _numpy_state(bits).tobytes() != self._numpy
+        now = _process
+        return (
+            _STATE.tobytes() != self._python
+            or now.state.tobytes() != self._numpy
+            or now.get_bits() is not now.bits
+            or now.seeds_given > 0
+        )
+
+
+Kept = tuple[Any, ...]
+
+
+def keep_generators() -> Kept:
+    """The state of the global generators. Their own `getstate` would cost more than a cell."""
+    now = _process
+    bits, reserve = now.get_bits(), now.reserve.tobytes()
+    if bits is not now.bits:
+        now.find_state()
+    python, numpy = _STATE.tobytes(), now.state.tobytes()
+    return python, _GLOBAL.gauss_next, now.stream, now.seeds_given, bits, now.state, numpy, reserve
+
+
+def put_back(kept: Kept) -> None:
+    now = _process
+    _STATE[:], _GLOBAL.gauss_next, now.stream, now.seeds_given, bits, state, state[:], reserve = (
+        kept
+    )
+    if now.get_bits() is bits:
+        now.reserve[:] = reserve
+    elif bits is not None:
+        now.numpy.set_bit_generator(bits)
+        now.reserve[:] = reserve
+        if type(bits) is now.numpy.MT19937:
+            now.find_state()
+    elif now.stream is not None:  # numpy has been imported in the meantime
+        now.stream.start_numpy()
+    else:
+        now.numpy.seed()
 
 
 class GeneratorsKept:
-    """The state of the global generators, which is put back when the context ends.
-
-    It copies memory, since the generators' own `getstate` would cost more than a small cell.
-    """
-
-    __slots__ = ("_bits", "_numpy", "_python", "_view")
-
-    def __init__(self) -> None:
-        _await_numpy()
-        self._python = _STATE.tobytes(), _GLOBAL.gauss_next, _process.stream, _process.seeds_given
-        self._bits = self._view = None
-        if (numpy := _process.numpy) is None:
-            return
-        self._bits = numpy.get_bit_generator()
-        if type(self._bits) is not numpy.MT19937:
-            self._numpy = numpy.get_state(legacy=False)
-            return
-        view = _numpy_state(self._bits)
-        self._numpy = saved = view.tobytes()
-        # Normal numbers are made in pairs, so one may be in reserve. It is there if a draw moves
-        # nothing. A generator that was only seeded has none.
-        if _process.stream is None or saved != _process.stream._numpy:
-            reserve = numpy.standard_normal()
-            if view.tobytes() == saved:
-                self._numpy = numpy.get_state(legacy=False) | {"has_gauss": 1, "gauss": reserve}
-                return
-        self._view = view
-
-    def put_back(self) -> None:
-        _STATE[:], _GLOBAL.gauss_next, _process.stream, _process.seeds_given = self._python
-        if (numpy := _process.numpy) is None:
-            return
-        if self._bits is not None:
-            numpy.set_bit_generator(self._bits)  # which also empties the reserve
-            if self._view is None:
-                numpy.set_state(self._numpy)
-            else:
-                self._view[:] = self._numpy
-        elif _process.stream is not None:  # it has been imported in the meantime
-            _process.stream.start_numpy()
-        else:
-            numpy.seed()
+    """A context at whose end the global generators are put back as they were."""
 
     def __enter__(self) -> None:
-        pass
+        _await_numpy()
+        self._kept = keep_generators()
 
     def __exit__(self, *exc: object) -> None:
-        self.put_back()
+        put_back(self._kept)
 
 
 class _NumpyFinder:
@@ -201,9 +222,13 @@ def _adopt(numpy: Any) -> None:
         seed = _seed_for(sys._getframe(1))
         return from_system(count) if seed is None else seed
 
-    numpy.bit_generator.randbits, _process.numpy = randbits, numpy
-    if _process.stream is not None:
-        _process.stream.start_numpy()
+    now = _process
+    now.reserve = _reserve_of(numpy)
+    now.no_reserve = bytes(len(now.reserve))
+    numpy.bit_generator.randbits = randbits
+    now.numpy, now.get_bits = numpy, numpy.get_bit_generator
+    if now.stream is not None:
+        now.stream.start_numpy()
 
 
 @cache

@@ -313,7 +313,7 @@ def client_of(owner: _HasClient) -> KernelClient:
 def renewed_client(session: _HasLease) -> KernelClient:
     """The client behind a session that is about to be used. Raises if the session has ended."""
     client = session._client
-    client.check_open()
+    client.engine.check_open()
     if session._lease is not None:
         client.sessions.use(session.name, session._lease)
     return client

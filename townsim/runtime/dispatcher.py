@@ -29,7 +29,7 @@ from townsim.runtime.engine import PARTLY_APPLIED, Engine
 from townsim.runtime.event_loop import Blocking, all_of, block_on, directly
 from townsim.runtime.marshal.marshaller import Marshaller
 from townsim.runtime.results import CellResult, asks_helper, result_of, short_repr, waits
-from townsim.runtime.watch import check_cancelled, deferring_ctrl_c, holding
+from townsim.runtime.watch import check_cancelled, current_watch, deferring_ctrl_c, holding
 from townsim.storage.journal import JournalRecord
 
 Serve = Callable[..., Awaitable[Any]]
@@ -52,7 +52,8 @@ class CallDispatcher:
         self._unended: list[JournalRecord] = []
         """The cells that were given up while the disk was too full to record that."""
         self._spans = tracing.CellSpans()
-        self._is_inline = isinstance(engine.backend, InlineBackend)
+        self._is_unrecorded = isinstance(engine.backend, InlineBackend)
+        self._is_unrecorded &= not engine.journal.persistent
 
     def connect(self, bridge: Bridge) -> None:
         spec = bridge.spec
@@ -65,7 +66,8 @@ class CallDispatcher:
             self.elsewhere.pop((spec.session, spec.name), None)
 
     def run(self, cell: p.Cell, listener: Callable[[object], None] | None = None) -> CellResult:
-        self._end_abandoned()
+        if self._unended:
+            self._end_abandoned()
         segments: list[JournalRecord] = []
         try:
             self.advance(segments, cell, listener)
@@ -92,16 +94,22 @@ class CallDispatcher:
         listener: Callable[[object], None] | None = None,
     ) -> None:
         """Run a cell's next segment. It is added to `segments` even if this call is cancelled."""
+        if not self._is_unrecorded:
+            deferring_ctrl_c(self._advance, segments, entry, listener)
+        elif current_watch() is not None:
+            self._advance(segments, entry, listener)
+        else:  # Ctrl-C is raised in the cell itself, and there is no record to keep
+            segments += self.submit([entry], listener)
 
-        def run() -> None:
-            with holding(self.engine.lock):
-                segments.extend(self.submit([entry], listener))
-            check_cancelled()
-
-        if self._is_inline and not self.engine.journal.persistent:
-            run()  # Ctrl-C is raised in the cell itself, and there is no record to keep
-        else:
-            deferring_ctrl_c(run)
+    def _advance(
+        self,
+        segments: list[JournalRecord],
+        entry: p.Cell | p.ResumeCell,
+        listener: Callable[[object], None] | None,
+    ) -> None:
+        with holding(self.engine.lock):
+            segments += self.submit([entry], listener)
+        check_cancelled()
 
     async def finish(
         self,

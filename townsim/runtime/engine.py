@@ -30,6 +30,7 @@ log = logging.getLogger("townsim.runtime")
 _ATTEMPTS = 3
 _REDO_BATCH = 2_000
 _COLLECT_AFTER = 100
+_new = tuple.__new__  # a named tuple's own constructor is written in Python
 _CELLS = (p.Cell, p.ResumeCell, p.RefCell, p.Reveal, p.Handoff)
 _TIMED = (*_CELLS, p.RefQuery, p.Pack)
 _HOOKS = (
@@ -125,6 +126,8 @@ class Engine:
         self.automatic_checkpoints = True
         self._inline = isinstance(backend, InlineBackend)
         self._journalled = journal.persistent or not self._inline
+        self._seconds: dict[type, float] = dict.fromkeys(_TIMED, limits.time)
+        self._seconds |= dict.fromkeys(_HOOKS, limits.time * HOOK_TIME_FACTOR)
         self._in_step = False
         """Whether the kernel holds exactly what the journal says."""
         self._suspects: set[int] = set()
@@ -151,10 +154,12 @@ class Engine:
             if self.journal.persistent and _is_lone_cell(entries):
                 done = self._submit_or_undo(entries, listener)
             else:
-                done = self._submit(entries, listener, contextlib.nullcontext)
+                done = self._submit(entries, listener, self._store)
             if self.automatic_checkpoints:
-                self._collect_if_due(done)
-                self.checkpoint_if_due()
+                if self._created >= _COLLECT_AFTER:
+                    self._collect_if_due(done)
+                if self._journalled:
+                    self.checkpoint_if_due()
             return done
 
     def _submit_or_undo(
@@ -164,7 +169,7 @@ class Engine:
         self.check_open()
         waiting = dict(self.waiting)
         try:
-            return self._submit(entries, listener, self.journal.now_or_never)
+            return self._submit(entries, listener, self._store_now)
         except StorageError as error:
             self.waiting = waiting
             verdict = PARTLY_APPLIED if isinstance(entries[0], p.ResumeCell) else _NOT_APPLIED
@@ -174,35 +179,45 @@ class Engine:
         self,
         entries: Sequence[p.AnyEntry],
         listener: _Listener | None,
-        storing: Callable[[], contextlib.AbstractContextManager[None]],
+        store: Callable[[list[JournalRecord], _Listener | None], None],
     ) -> list[JournalRecord]:
-        self.start()
-        journal, jobs = self.journal, []
-        for number, entry in enumerate(entries, journal.last_number + 1):
-            jobs.append(job := self._job(number, entry))
-            journal.admit(job.encoded)
+        if self.closed or not self._in_step:
+            self.start()
+        number, jobs = self.journal.last_number, []
+        for entry in entries:
+            jobs.append(job := self._job(number := number + 1, entry))
+            if job.encoded:
+                self.journal.admit(job.encoded)
         done: list[JournalRecord] = []
         began = time.perf_counter()
 
         def record(outcomes: list[p.Outcome]) -> None:
-            fresh = [
-                JournalRecord(jobs[i].number, entries[i], jobs[i].encoded, outcome)
-                for i, outcome in enumerate(outcomes, len(done))
-            ]
-            done.extend(fresh)
-            self._track(fresh)
-            with storing():
-                if listener is not None:
-                    listener(fresh)
-                if self._journalled:
-                    journal.append(fresh)
-                else:
-                    journal.last_number = fresh[-1].number
+            fresh = []
+            for outcome in outcomes:
+                job = jobs[len(done)]
+                fresh.append(_new(JournalRecord, (job.number, job.message, job.encoded, outcome)))
+                done.append(fresh[-1])
+                self._created += len(outcome.effects.created)
+                if self.waiting or outcome.value is not None:
+                    self._track(fresh[-1:])
+            store(fresh, listener)
 
         self._run(jobs, record)
-        if entries and not isinstance(entries[-1], p.Observe):  # those are seldom run again
+        if entries and type(entries[-1]) is not p.Observe:  # those are seldom run again
             self._work += time.perf_counter() - began
         return done
+
+    def _store(self, records: list[JournalRecord], listener: _Listener | None) -> None:
+        if listener is not None:
+            listener(records)
+        if self._journalled:
+            self.journal.append(records)
+        else:
+            self.journal.last_number = records[-1].number
+
+    def _store_now(self, records: list[JournalRecord], listener: _Listener | None) -> None:
+        with self.journal.now_or_never():
+            self._store(records, listener)
 
     def _track(self, entries: Sequence[JournalRecord]) -> None:
         for record in entries:
@@ -220,8 +235,7 @@ class Engine:
 
     def _collect_if_due(self, done: Sequence[JournalRecord]) -> None:
         """Within a tick, a character that the world has dropped may still have its turn."""
-        self._created += sum(len(record.outcome.effects.created) for record in done)
-        if self._created >= _COLLECT_AFTER and done and not self.waiting:
+        if done and not self.waiting:
             entry = done[-1].entry
             if isinstance(entry, p.BeginTick) or not self.journal.simulation:
                 self._created = 0
@@ -275,14 +289,10 @@ class Engine:
             self.journal.close()
 
     def _job(self, number: int, message: p.Message) -> Job:
+        if self._inline and not (self._journalled and isinstance(message, p.Entry)):
+            return Job(number, message, b"", None)  # the kernel keeps the time limit by itself
         subject = message.entry if isinstance(message, p.Redo) else message
-        seconds = None
-        if isinstance(subject, _TIMED):
-            seconds = self.limits.time
-        elif isinstance(subject, _HOOKS):
-            seconds = self.limits.time * HOOK_TIME_FACTOR
-        kept = isinstance(message, p.Entry) and self._journalled
-        return Job(number, message, p.encode(message) if kept or not self._inline else b"", seconds)
+        return Job(number, message, p.encode(message), self._seconds.get(type(subject)))
 
     def _run(self, jobs: list[Job], record: Callable[[list[p.Outcome]], None]) -> None:
         losses = recorded = 0
@@ -293,28 +303,30 @@ class Engine:
             fresh, recorded = outcomes[recorded:], len(outcomes)
             if fresh:
                 record(fresh)
-                self._warn_once(text for outcome in fresh for text in outcome.warnings)
+                for outcome in fresh:
+                    if outcome.warnings:
+                        self._warn_once(outcome.warnings)
 
         while jobs:
-            self.start()
             # After a loss that no entry could be blamed for, go one at a time to find out.
             batch = jobs[:1] if losses > 1 else jobs
-            outcomes, recorded = [], 0
             # If we are interrupted from here on, only the journal can say what has happened.
             self._in_step = not self._journalled
             try:
                 lost = self.backend.run(batch, outcomes.append, catch_up)
-                alone = losses > 0 and len(batch) == 1
-                losses += lost is not None
-                if lost is not None and len(outcomes) < len(batch):
-                    failure = self._failure_for(batch[len(outcomes)], lost, losses, alone=alone)
-                    if failure is not None:
-                        outcomes.append(p.Outcome(failure))
-                        losses = 0
+                if lost is not None:
+                    alone, losses = losses > 0 and len(batch) == 1, losses + 1
+                    if len(outcomes) < len(batch):
+                        job = batch[len(outcomes)]
+                        if failure := self._failure_for(job, lost, losses, alone=alone):
+                            outcomes.append(p.Outcome(failure))
+                            losses = 0
             finally:
                 catch_up()
             self._in_step = lost is None
-            jobs = jobs[len(outcomes) :]
+            if jobs := jobs[len(outcomes) :]:
+                outcomes, recorded = [], 0
+                self.start()
 
     def _warn_once(self, texts: Iterable[str]) -> None:
         for text in texts:

@@ -18,6 +18,7 @@ from townsim.state.objects.table import ObjectDecoder, class_name, is_item
 from townsim.state.world import RETIRED
 from townsim.storage.journal import JournalRecord
 
+_NO_PLANS = p.Plans()
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 
@@ -194,7 +195,7 @@ class CellResult:
         """Whether it called `finish`."""
         self.unprotected = outcome.unprotected
         """The injected objects that it reached, and that could not be saved for a rollback."""
-        self._plans = outcome.plans or p.Plans()
+        self._plans = outcome.plans or _NO_PLANS
         self._moves = outcome.moves
         self._effects = outcome.effects
         self._viewer = outcome.viewer
@@ -272,24 +273,25 @@ def asks_helper(record: JournalRecord) -> bool:
 
 def result_of(segments: Sequence[JournalRecord]) -> CellResult:
     """One result for a cell, from the entries of its segments."""
-    first, outcome = segments[0], segments[-1].outcome
-    assert isinstance(first.entry, p.Cell | p.Reveal)
-    if len(segments) > 1:
-        parts = [segment.outcome.effects for segment in segments]
-        effects = ChangeSet(
-            changes=[change for part in parts for change in part.changes],
-            reads=[read for part in parts for read in part.reads],
-            labels={number: label for part in parts for number, label in part.labels.items()},
-            objects=_merged([part.objects for part in parts if part.objects]),
-        )
-        outcome = msgspec.structs.replace(outcome, effects=effects, viewer=first.outcome.viewer)
-        # Code that catches every error would hide this one from the model that wrote it.
-        shown = outcome.failure.message if outcome.failure else ""
-        answers = (x for segment in segments for x in getattr(segment.entry, "results", ()))
-        lost = [x.message for x in answers if x.error == "OutcomeLost" and x.message not in shown]
-        outcome.output = with_notes(outcome.output, [f"{message}." for message in lost])
-    entry = first.entry
-    result = CellResult(first.number, entry.session, entry.source, outcome, len(segments))
+    number, entry, _, outcome = segments[0]
+    assert isinstance(entry, (p.Cell, p.Reveal))
+    if len(segments) == 1:
+        return CellResult(number, entry.session, entry.source, outcome)
+    viewer, outcome = outcome.viewer, segments[-1].outcome
+    parts = [segment.outcome.effects for segment in segments]
+    effects = ChangeSet(
+        changes=[change for part in parts for change in part.changes],
+        reads=[read for part in parts for read in part.reads],
+        labels={number: label for part in parts for number, label in part.labels.items()},
+        objects=_merged([part.objects for part in parts if part.objects]),
+    )
+    outcome = msgspec.structs.replace(outcome, effects=effects, viewer=viewer)
+    # Code that catches every error would hide this one from the model that wrote it.
+    shown = outcome.failure.message if outcome.failure else ""
+    answers = (x for segment in segments for x in getattr(segment.entry, "results", ()))
+    lost = [x.message for x in answers if x.error == "OutcomeLost" and x.message not in shown]
+    outcome.output = with_notes(outcome.output, [f"{message}." for message in lost])
+    result = CellResult(number, entry.session, entry.source, outcome, len(segments))
     result._parts = [segment.outcome for segment in segments]
     return result
 

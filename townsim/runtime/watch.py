@@ -3,8 +3,8 @@
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -91,30 +91,34 @@ def is_lone_cell(messages: Sequence[p.Message]) -> bool:
 
 def holding(lock: "threading.RLock") -> AbstractContextManager[object]:
     """Hold a lock. The wait for it can be cancelled."""
-    return lock if _thread.watch is None else _held(lock, _thread.watch)
+    return lock if _thread.watch is None else _Held(lock, _thread.watch)
 
 
-@contextmanager
-def _held(lock: "threading.RLock", watch: Watch) -> Iterator[None]:
-    watch.check()
-    while not lock.acquire(timeout=POLL):
-        watch.check()
-    try:
-        yield
-    finally:
-        lock.release()
+class _Held:
+    """A context that holds a lock, and looks at a watch while it waits for it."""
+
+    def __init__(self, lock: "threading.RLock", watch: Watch) -> None:
+        self.lock, self.watch = lock, watch
+
+    def __enter__(self) -> None:
+        self.watch.check()
+        while not self.lock.acquire(True, POLL):
+            self.watch.check()
+
+    def __exit__(self, *exc: object) -> None:
+        self.lock.release()
 
 
-def deferring_ctrl_c(function: Callable[[], None]) -> None:
+def deferring_ctrl_c(function: Callable[..., None], *args: Any) -> None:
     """Call a function so that Ctrl-C cancels its cell, and is raised once that is on record.
 
     A second Ctrl-C is raised at once. A program's own handler is left alone.
     """
     if (
-        threading.current_thread() is not threading.main_thread()
+        threading.get_ident() != threading.main_thread().ident
         or _signal.getsignal(signal.SIGINT) is not signal.default_int_handler
     ):
-        return function()
+        return function(*args)
     watch, pressed = Watch(), False
 
     def on_ctrl_c(*_: object) -> None:
@@ -125,7 +129,7 @@ def deferring_ctrl_c(function: Callable[[], None]) -> None:
 
     _signal.signal(signal.SIGINT, on_ctrl_c)
     try:
-        watch.run(function)
+        watch.run(function, *args)
     except Interrupted:
         pass
     finally:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
 from enum import Enum
 from functools import cache, partial
 from itertools import islice
@@ -26,7 +25,7 @@ from townsim.state.objects.fields import without_private_objects
 from townsim.state.objects.statics import with_statics
 from townsim.state.objects.strategies import walk
 from townsim.state.ordered_set import OrderedSet
-from townsim.state.permissions.access import advice, may_see, open_transaction
+from townsim.state.permissions.access import advice, may_see, unchangeable
 from townsim.state.permissions.disguise import is_asked_by_agent, no_attribute
 from townsim.state.permissions.rights import WORLD, Rights, authority, current, run_as
 from townsim.state.permissions.sight import character_kinds, characters_in_sight, leaves_of
@@ -43,8 +42,9 @@ E = TypeVar("E", bound=EntityBase)
 Condition = Callable[[Any], object]
 Options = Mapping[str, Callable[[Any], Iterable[Any]]]
 Secrets = dict[tuple[Record, str, int], Any]
-Check = Callable[[Transaction], None]
 
+_derives = type.__subclasscheck__  # `issubclass` would go through ABCMeta, in Python
+_ALWAYS_SAFE = frozenset({int, str, bool})
 _NAMES = ("__name__", "__qualname__", "__doc__")
 _STARS: dict[object, str] = {
     inspect.Parameter.VAR_POSITIONAL: "*",
@@ -59,12 +59,18 @@ class Supervisor(Protocol):
     """Whether the running action is final, or has called one that is."""
 
     def run(
-        self, txn: Transaction, action: Action, body: Callable[..., Any], *arguments: Any
+        self,
+        txn: Transaction,
+        action: Action,
+        rights: Rights,
+        entity: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
-        """Call `body` with empty `Secrets`, a `Check` for its end, and the arguments."""
+        """Call the action's `for_session`."""
 
-
-supervising: ContextVar[Supervisor | None] = ContextVar("townsim_supervisor", default=None)
+    def check_final(self, txn: Transaction) -> None:
+        """Raise if a final action, which can still be undone, could not commit."""
 
 
 class _WrongCaller(Refused):
@@ -227,18 +233,21 @@ class Action(_Method):
             return bool(run_as(txn, WORLD, self.when, entity))
 
     def __call__(self, entity: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_entity(entity) or not issubclass(type(entity), self.owner):
+        if not (issubclass(type(entity), EntityBase) and _derives(self.owner, type(entity))):
             raise TypeError(f"{self.name} is {self.title} of {self.owner.__name__}")
-        record = record_of(entity)
+        record, txn = record_of(entity), current.get()
         if record.store is None:
             return self.function(entity, *args, **kwargs)
-        return self._in_runtime(open_transaction(record), record, args, kwargs)
+        if txn is None or txn.store is not record.store or txn.closed:
+            raise unchangeable(record)
+        if txn.read_only or record.undone:
+            raise unchangeable(record)
+        return self._in_runtime(txn, record, args, kwargs)
 
     def _in_runtime(
         self, txn: Transaction, record: Record, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        entity = record.entity
-        rights = authority(txn)
+        entity, rights = record.entity, authority(txn, 3)
         if rights is WORLD:
             return self._atomically(txn, entity, args, kwargs)
         if not rights.trusted and (declared := self._permitted(rights, record)) is not self:
@@ -255,36 +264,38 @@ class Action(_Method):
     ) -> Any:
         """Run it for a session or the orchestrator, which has the right to."""
         args, kwargs = self._checked(txn, rights, entity, args, kwargs)
-        supervisor = supervising.get()
-        if supervisor is None or txn.secrets is not None:  # an action has called the session's code
-            return self._for_session({}, None, txn, rights, entity, args, kwargs)
-        return supervisor.run(txn, self, self._for_session, txn, rights, entity, args, kwargs)
+        # With secrets, an action has called the session's code.
+        if txn.supervisor is None or txn.secrets is not None:
+            return self.for_session(txn, None, {}, rights, entity, args, kwargs)
+        return txn.supervisor.run(txn, self, rights, entity, args, kwargs)
 
-    def _for_session(
+    def for_session(
         self,
-        secrets: Secrets,
-        check: Check | None,
         txn: Transaction,
+        supervisor: Supervisor | None,
+        secrets: Secrets,
         rights: Rights,
         entity: EntityBase,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        outer = txn.caller, txn.secrets, txn.moves
+        """Run it with checked arguments. `secrets` is given the private values that it reads."""
+        caller, outer_secrets, moves = txn.caller, txn.secrets, txn.moves
         try:
             txn.caller, txn.secrets, txn.moves = rights.me, secrets, None
-            if outer[2] is not None:
-                outer[2].starting([entity, self.name, args, kwargs])
+            if moves is not None:
+                moves.starting([entity, self.name, args, kwargs])
             if rights.trusted:
-                result = self._atomically(txn, entity, args, kwargs, check)
+                result = self._atomically(txn, entity, args, kwargs, supervisor)
             else:
-                held = txn.copies.set_aside()
+                held = {} if txn.given is None else txn.given.set_aside()
                 try:
-                    result = self._atomically(txn, entity, args, kwargs, check, copy_result=True)
+                    result = self._atomically(txn, entity, args, kwargs, supervisor, True)
                 finally:
-                    txn.copies.take_back(held)
-            if outer[2] is not None:
-                outer[2].made()
+                    if txn.given is not None:
+                        txn.given.take_back(held)
+            if moves is not None:
+                moves.made()
             return result
         except Exception as error:
             shown = (
@@ -295,7 +306,7 @@ class Action(_Method):
             if shown is error:
                 raise
         finally:
-            txn.caller, txn.secrets, txn.moves = outer
+            txn.caller, txn.secrets, txn.moves = caller, outer_secrets, moves
         raise shown  # out here, so that the original is not its context
 
     def _permitted(self, rights: Rights, record: Record) -> Action:
@@ -319,16 +330,18 @@ class Action(_Method):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if not kwargs and self.in_order is not None and len(args) == len(self.in_order):
-            values = []
-            for place, (name, check) in enumerate(self.in_order):
-                try:
-                    value = sanitised(args[place], txn, rights)
-                    if type(value) is not check.hint:
-                        value = self._fitted(name, txn, rights, entity, value)
-                    values.append(value)
-                except TypeError as error:
-                    raise TypeError(f"{self.usage}: {name} {error}") from None
+        if not kwargs and (in_order := self.in_order) is not None and len(args) == len(in_order):
+            values: list[Any] = []
+            for value in args:
+                name, check = in_order[len(values)]
+                if type(value) is not check.hint or check.hint not in _ALWAYS_SAFE:
+                    try:
+                        value = sanitised(value, txn, rights)
+                        if type(value) is not check.hint:
+                            value = self._fitted(name, txn, rights, entity, value)
+                    except TypeError as error:
+                        raise TypeError(f"{self.usage}: {name} {error}") from None
+                values.append(value)
             return tuple(values), kwargs
         try:
             bound = self.signature.bind(*args, **kwargs)
@@ -380,8 +393,7 @@ class Action(_Method):
         entity: EntityBase,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        check: Check | None = None,
-        *,
+        supervisor: Supervisor | None = None,
         copy_result: bool = False,
     ) -> Any:
         """Undo a failed action at once, or catching its error would keep half of it."""
@@ -389,21 +401,21 @@ class Action(_Method):
         if self.when is not None and not self._is_allowed(txn, entity):
             raise Refused(f"{self.usage} is not possible now.")
         if txn.store.format > 1:
-            owners: tuple[Any, ...] = type(entity), type(txn.store.world)
-            for code in with_statics(self.function, *owners):
+            own, of_world = type(entity), type(txn.store.world)
+            for code in with_statics(self.function, own, of_world):  # type: ignore[arg-type]
                 txn.store.objects.reach.statics(code)
         savepoint = txn.savepoint()
         try:
             result = run_as(txn, WORLD, self.function, entity, *args, **kwargs)
-            txn.settle(trusted=True)
-            if copy_result:
-                result = self._answered(txn, result)
-            if copy_result and result is not None:
+            txn.settle(True)
+            if copy_result and result is None:
+                txn.is_answered = False
+            elif copy_result and (result := self._answered(txn, result)) is not None:
                 result = run_as(txn, WORLD, _for_a_session, result, txn)
-            if self.final and (supervisor := supervising.get()) is not None:
-                supervisor.is_final = True
-            if check is not None:
-                check(txn)
+            if self.final and txn.supervisor is not None:
+                txn.supervisor.is_final = True
+            if supervisor is not None and supervisor.is_final:
+                supervisor.check_final(txn)
         except BaseException:
             txn.roll_back(savepoint)
             if not copy_result:
@@ -413,7 +425,7 @@ class Action(_Method):
 
     def _answered(self, txn: Transaction, result: Any) -> Any:
         """Take the action's answer for the agent. Returned as well, it would be shown twice."""
-        if not self.answers or result is None:
+        if not self.answers:
             txn.is_answered = False
             return result
         if not isinstance(result, str):
@@ -439,7 +451,7 @@ class View(Action):
             return written
 
     def __call__(self, entity: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_entity(entity) or not issubclass(type(entity), self.owner):
+        if not (is_entity(entity) and _derives(self.owner, type(entity))):
             raise TypeError(f"{self.name} is a view of {self.owner.__name__}")
         if self.name[0] == "_" and is_asked_by_agent():
             raise no_attribute(entity, self.name)
@@ -461,7 +473,7 @@ class View(Action):
         moves = txn.moves
         try:
             txn.moves = None
-            return self._for_session({}, None, txn, rights, entity, args, kwargs)
+            return self.for_session(txn, None, {}, rights, entity, args, kwargs)
         finally:
             txn.moves = moves
 
@@ -471,8 +483,7 @@ class View(Action):
         entity: EntityBase,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        check: Check | None = None,
-        *,
+        supervisor: Supervisor | None = None,
         copy_result: bool = False,
     ) -> Any:
         def look() -> Any:

@@ -29,7 +29,7 @@ from townsim.state.entity import brief
 from townsim.state.ordered_set import OrderedSet
 from townsim.state.permissions.rights import CELL_MODULE, Rights, current, has_author, run_as
 from townsim.state.permissions.sight import character_kinds
-from townsim.state.records import MAX_DEPTH, EntityBase, Record, is_entity
+from townsim.state.records import MAX_DEPTH, EntityBase, Record
 from townsim.state.schema import resolve_hint
 from townsim.state.transaction import Transaction
 from townsim.util import did_you_mean
@@ -183,7 +183,7 @@ def sanitised(value: Any, txn: Transaction, rights: Rights, depth: int = 0) -> A
         raise TypeError("must not be NaN")  # it passes every `if amount <= 0` guard
     if kind in SCALAR_TYPES:
         return value
-    if is_entity(value):
+    if issubclass(kind, EntityBase):
         txn.store.number_of(value)
         return value
     if depth > MAX_DEPTH:

@@ -278,7 +278,7 @@ class Entity(EntityBase, metaclass=EntityType):
         return world
 
     def __setattr__(self, name: str, value: Any) -> None:
-        member = getattr(type(self), name, None)
+        member = schema_of(type(self)).fields.get(name) or getattr(type(self), name, None)
         if isinstance(member, Field):
             if member.private and not _knows(self, name):
                 require_trust(f"set {type(self).__name__}.{name}")

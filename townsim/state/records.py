@@ -78,7 +78,7 @@ class Record:
         if self.store is not None and self.store.world is self.entity:
             return snake_case(self.kind)
         name = self.values.get("name")
-        if type(name) is str and name and "name" not in self.private:
+        if type(name) is str and name and "name" not in schema_of(type(self.entity)).private:
             return name
         return f"{self.kind}#{self.number}"
 

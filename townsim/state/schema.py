@@ -94,7 +94,16 @@ class Schema:
     hidden: frozenset[str]
 
 
-_schemas: dict[type, Schema] = {}
+class _Schemas(dict[type, Schema]):
+    """Each class's schema, which is made when it is first asked for."""
+
+    def __missing__(self, cls: type) -> Schema:
+        schema = self[cls] = _make_schema(cls)
+        return schema
+
+
+_schemas = _Schemas()
+schema_of: Callable[[type], Schema] = _schemas.__getitem__
 _classes: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
 # Held strongly: a class that is named only in a quoted annotation has no other reference.
 _neighbours: WeakKeyDictionary[type, dict[str, type]] = WeakKeyDictionary()
@@ -119,30 +128,27 @@ def known_classes() -> list[type]:
     return list(_classes.values())
 
 
-def schema_of(cls: type) -> Schema:
-    schema = _schemas.get(cls)
-    if schema is None:
-        members: dict[str, Any] = {}
-        for base in reversed(cls.__mro__):
-            members.update(vars(base))
-        found: dict[str, dict[str, Any]] = defaultdict(dict)
-        for name, member in members.items():
-            if isinstance(member, Declaration):
-                found[member.role][name] = member
-        laws = found["laws"].values()
-        schema = _schemas[cls] = Schema(
-            fields=MappingProxyType(found["fields"]),
-            stored=MappingProxyType(found["fields"] | found["marks"]),
-            actions=MappingProxyType(found["actions"]),
-            laws=tuple(law for law in laws if law.every == "change"),
-            tick_laws=tuple(law for law in laws if law.every == "tick"),
-            is_character=members.get("_is_character", False),
-            private=frozenset(name for name, field in found["fields"].items() if field.private),
-            views=MappingProxyType(found["views"]),
-            opened=MappingProxyType({k: f for k, f in found["fields"].items() if f.visible_to}),
-            hidden=frozenset(name for name, field in found["fields"].items() if field.hidden),
-        )
-    return schema
+def _make_schema(cls: type) -> Schema:
+    members: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        members.update(vars(base))
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, member in members.items():
+        if isinstance(member, Declaration):
+            found[member.role][name] = member
+    laws = found["laws"].values()
+    return Schema(
+        fields=MappingProxyType(found["fields"]),
+        stored=MappingProxyType(found["fields"] | found["marks"]),
+        actions=MappingProxyType(found["actions"]),
+        laws=tuple(law for law in laws if law.every == "change"),
+        tick_laws=tuple(law for law in laws if law.every == "tick"),
+        is_character=members.get("_is_character", False),
+        private=frozenset(name for name, field in found["fields"].items() if field.private),
+        views=MappingProxyType(found["views"]),
+        opened=MappingProxyType({k: f for k, f in found["fields"].items() if f.visible_to}),
+        hidden=frozenset(name for name, field in found["fields"].items() if field.hidden),
+    )
 
 
 def resolve_hint(hint: Any, owner: type, where: str, scope: dict[str, Any] | None = None) -> Any:

@@ -61,16 +61,18 @@ class Store:
         self.censuses: list[Census] = []
         self.has_final_action = False
         """Whether any entity that it has held has a final action."""
-        self._classes: set[type] = set()
+        self.classes: set[type] = set()
+        self.has_objects = False
+        """Whether a field has held anything but scalars, entities and plain containers of them."""
 
     def add(self, record: Record, number: int | None = None) -> None:
         record.number = self.next_number if number is None else number
         record.store = self
         self.records[record.number] = record
         self.next_number = max(self.next_number, record.number + 1)
-        if (cls := type(record.entity)) not in self._classes:
+        if (cls := type(record.entity)) not in self.classes:
             self.has_final_action |= any(x.final for x in schema_of(cls).actions.values())
-            self._classes.add(cls)
+            self.classes.add(cls)
 
     def entity(self, number: int) -> EntityBase:
         return self.records[number].entity

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from townsim.errors import LawBroken
@@ -28,11 +27,11 @@ from townsim.state.objects.tracker import NOTHING_REACHED
 from townsim.state.permissions.access import may_see
 from townsim.state.permissions.rights import WORLD, Rights, run_as
 from townsim.state.records import Box, Encoded, EntityBase, Node, Record, Tracked, Writer, node_of
-from townsim.state.schema import schema_of
+from townsim.state.schema import Schema, schema_of
 from townsim.state.store import Store
 
 if TYPE_CHECKING:
-    from townsim.state.actions import Law
+    from townsim.state.actions import Law, Supervisor
 
 _UNSET: Any = object()
 _NESTED = (list, dict)
@@ -82,6 +81,13 @@ class Transaction:
     undo step is right whether or not the write then happened.
     """
 
+    __slots__ = (
+        *("store", "writer", "rights", "opener", "is_trusted", "is_sealed", "caller", "closed"),
+        *("recording", "read_only", "secrets", "seen", "in_sight", "answers", "is_answered"),
+        *("supervisor", "moves", "notes", "warnings", "undo", "touched", "reads", "created"),
+        *("orders_saved", "reached", "given", "_aliases", "_awaited", "_recording"),
+    )
+
     def __init__(self, store: Store, writer: Writer, rights: Rights) -> None:
         self.store = store
         self.writer = writer
@@ -105,28 +111,42 @@ class Transaction:
         """What its session's actions have answered in their own words."""
         self.is_answered = True
         """Whether all those actions have."""
+        self.supervisor: Supervisor | None = None
         self.moves: MoveLog | None = None
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.undo: list[tuple[Any, ...]] = []
         self.touched: dict[tuple[Record, str], Encoded] = {}
-        self.reads: dict[tuple[Record, str], Writer] = {}
+        self.reads: dict[tuple[Record, str], FieldRead] = {}
         self.created: list[Record] = []
         self.orders_saved: set[Node] = set()
-        self.copies = Copies(self)
+        self.given: Copies | None = None
+        """`copies`, if that has been needed."""
+        self._aliases: Aliases | None = None
+        self._awaited: dict[int, Box] | None = None
         self.reached = NOTHING_REACHED
         """The plain objects that its latest segment reached."""
         self._recording: Recording | None = None
         store.objects.begin(self)
 
-    @cached_property
-    def aliases(self) -> Aliases:
-        return Aliases(self)
+    @property
+    def copies(self) -> Copies:
+        if self.given is None:
+            self.given = Copies(self)
+        return self.given
 
-    @cached_property
+    @property
+    def aliases(self) -> Aliases:
+        if self._aliases is None:
+            self._aliases = Aliases(self)
+        return self._aliases
+
+    @property
     def awaited_boxes(self) -> dict[int, Box]:
         """While a checkpoint is restored: the boxes that still lack their objects, by number."""
-        return {}
+        if self._awaited is None:
+            self._awaited = {}
+        return self._awaited
 
     def note_change_in_vain(self, field: str) -> None:
         note = f"You changed only your own copy of {field}. The world changes through actions."
@@ -134,7 +154,8 @@ class Transaction:
 
     def settle(self, trusted: bool | None = None) -> None:
         """Take in what has been done to plain objects. This must precede each change of rights."""
-        self.copies.flush()
+        if self.given is not None:
+            self.given.flush()
         if self.store.objects.watched:
             self.store.objects.settle(trusted)
 
@@ -158,18 +179,18 @@ class Transaction:
 
     def assign(self, record: Record, field: str, value: Any) -> None:
         """Set a field to a value that is already in stored form."""
-        old = record.values.get(field, _UNSET)
-        if (record, field) in self.touched:
+        values, key = record.values, (record, field)
+        old = values.get(field, _UNSET)
+        if key in self.touched:
             self._note_edit(record, field, "set", [], None, value)
         else:
-            self._touch(record, field, old if old is _UNSET else self.store.encode(old))
+            self.undo.append((self.touched.pop, key, None))
+            self.touched[key] = old if old is _UNSET else self.store.encode(old)
         self.undo.append(
-            (record.values.pop, field, None)
-            if old is _UNSET
-            else (record.values.__setitem__, field, old)
+            (values.pop, field, None) if old is _UNSET else (values.__setitem__, field, old)
         )
-        record.values[field] = value
-        if old is not _UNSET and type(old) not in PRIMITIVE_TYPES and old is not value:
+        values[field] = value
+        if type(old) not in PRIMITIVE_TYPES and old is not _UNSET and old is not value:
             self.aliases.taken_out([old])
 
     def edit(self, node: Node, op: str, key: Any, value: Any) -> None:
@@ -187,7 +208,8 @@ class Transaction:
         if (record, field) not in self.touched:
             root = record.values[field]
             small = in_text is None and _room_left(root, SMALL) >= 0
-            self._touch(record, field, self.store.encode(root) if small else _Edits())
+            self.undo.append((self.touched.pop, (record, field), None))
+            self.touched[record, field] = self.store.encode(root) if small else _Edits()
         self._note_edit(record, field, op, path, key, value)
 
     def _text_edit(self, node: Node, op: str, key: Any, value: Any) -> Edit | None:
@@ -201,10 +223,6 @@ class Transaction:
         if self.store.format == 1 or type(old) is not str or type(value) is not str:
             return None
         return text_edit(self.store.encode(old), self.store.encode(value), [key])
-
-    def _touch(self, record: Record, field: str, old: Encoded) -> None:
-        self.undo.append((self.touched.pop, (record, field), None))
-        self.touched[record, field] = old
 
     def _note_edit(
         self, record: Record, field: str, op: str, path: list[Any], key: Any, value: Any
@@ -239,20 +257,21 @@ class Transaction:
     def prepare(self) -> list[FieldChange]:
         """Work out the changes and check the laws. This runs the world's code, and may fail."""
         self.settle()
-        for field in self.copies.changed_in_vain():
-            self.note_change_in_vain(field)
-        if "aliases" in vars(self):
-            self.aliases.check()
+        if self.given is not None:
+            for field in self.given.changed_in_vain():
+                self.note_change_in_vain(field)
+        if self._aliases is not None:
+            self._aliases.check()
         changes = []
-        changed = dict.fromkeys(self.created)
-        encode = self.store.encode
+        changed = {record: schema_of(type(record.entity)) for record in self.created}
         for (record, field), old in self.touched.items():
-            private = field in record.private
+            schema = schema_of(type(record.entity))
+            private = field in schema.private
             if type(old) is _Edits:
-                change = FieldChange(record.number, field, private, edits=list(old))
+                change = FieldChange(record.number, field, private, None, None, list(old))
             else:
-                new = encode(record.values[field])
-                if old is not _UNSET and old == new and same(old, new):
+                new = self.store.encode(record.values[field])
+                if old == new and same(old, new):
                     continue
                 change = FieldChange(
                     record.number, field, private, None if old is _UNSET else old, new
@@ -261,24 +280,30 @@ class Transaction:
                     was, now = excerpts(old, new, edit)
                     change = FieldChange(record.number, field, private, was, now, [edit])
             changes.append(change)
-            changed[record] = None
-        objects = self.store.objects
-        if objects.is_used:
-            self._recording = Recording(self.store)
-            with objects.paused():
-                self._recording.prepare()
-            changes += self._recording.changes
-            for root in dict.fromkeys([*objects.changed_roots, *objects.new_roots]):
-                if root.box is not None:
-                    changed[root.box.node.record] = None  # type: ignore[index]
-                self._check_root(root)
-        for record in changed:
-            self.check(record, schema_of(type(record.entity)).laws)
-        for (record, field), was_visible in self.in_sight.items():
-            self.in_sight[record, field] = (
-                was_visible and not record.undone and may_see(self, self.opener.me, record, field)
-            )
+            changed[record] = schema
+        if self.store.objects.is_used:
+            changes += self._prepare_objects(changed)
+        for record, schema in changed.items():
+            if schema.laws:
+                self.check(record, schema.laws)
+        if self.in_sight:
+            for (record, field), was_visible in self.in_sight.items():
+                is_there = was_visible and not record.undone
+                is_visible = is_there and may_see(self, self.opener.me, record, field)
+                self.in_sight[record, field] = is_visible
         return changes
+
+    def _prepare_objects(self, changed: dict[Record, Schema]) -> list[FieldChange]:
+        """The changes to tracked objects. The entities that hold those are added to `changed`."""
+        objects = self.store.objects
+        self._recording = recording = Recording(self.store)
+        with objects.paused():
+            recording.prepare()
+        for root in dict.fromkeys([*objects.changed_roots, *objects.new_roots]):
+            if root.box is not None and (record := root.box.node.record) is not None:
+                changed[record] = schema_of(type(record.entity))
+            self._check_root(root)
+        return recording.changes
 
     def check(self, record: Record, laws: tuple[Law, ...]) -> None:
         for law in laws:
@@ -298,9 +323,17 @@ class Transaction:
 
     def _breach(self, law: Callable[[Any], object], subject: Any) -> str | None:
         """None if the law holds, and else what to add to the message."""
+        read_only, recording = self.read_only, self.recording
         try:
-            with _ReadOnly(self, "a law", False):
+            if self.store.objects.watched:
+                self.store.objects.settle()
+            try:  # as `looking` does, which would cost more than most laws
+                self.read_only, self.recording = "a law", False
                 holds = run_as(self, WORLD, law, subject)
+            finally:
+                if self.store.objects.watched:
+                    self.store.objects.settle()
+                self.read_only, self.recording = read_only, recording
         except Exception as error:
             # A law sees private fields, so its own words are for trusted readers only.
             why = f": {error}" if self.rights.trusted else ""
@@ -309,20 +342,20 @@ class Transaction:
 
     def commit(self, changes: list[FieldChange]) -> ChangeSet:
         """Make prepared changes final. Nothing here can fail."""
-        records = self.store.records
+        store = self.store
         for change in changes:
             if change.entity > 0:
-                record = records[change.entity]
+                record = store.records[change.entity]
                 record.writers[change.field] = self.writer
-                self.store.note_change(record)
+                store.note_change(record)
         created: dict[int, Any] = {}
-        for record in self.created:
-            created[record.number] = self.store.catalog.name_of(type(record.entity))
+        if self.created:
+            created = {x.number: store.catalog.name_of(type(x.entity)) for x in self.created}
+            self.created.clear()
         self.undo.clear()
         self.touched.clear()
-        self.created.clear()
         self.orders_saved.clear()
-        aliases: Aliases | None = vars(self).pop("aliases", None)
+        aliases, self._aliases = self._aliases, None
         dropped = [] if aliases is None else _dropped_roots(aliases.removed.values())
         if self._recording is None and not dropped:
             return self.report(changes, created)
@@ -346,14 +379,14 @@ class Transaction:
             recording = Recording(self.store)
         if not (changes or created or self.reads or recording):
             return NO_CHANGES
-        reads, mentioned = [], set(created)
-        for (record, field), (entry, author) in self.reads.items():
-            reads.append(FieldRead(record.number, field, field in record.private, entry, author))
-            mentioned.add(record.number)
+        reads, mentioned = [*self.reads.values()], {*created}
         self.reads.clear()
+        for read in reads:
+            mentioned.add(read.entity)
         for change in changes:
             mentioned.add(change.entity)
-            if _may_link(change):
+            # Numbers are the commonest values, and name no entity.
+            if (type(change.old) is not int or type(change.new) is not int) and _may_link(change):
                 parts = [change.old, change.new, *([e.path, e.key, e.value] for e in change.edits)]
                 mentioned.update(entities_in(parts))
         records = self.store.records

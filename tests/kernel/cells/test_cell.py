@@ -9,6 +9,8 @@ import pytest
 from sample_worlds import Farmer, Village
 
 from townsim import Limits, Runtime, UsageError
+from townsim import protocol as p
+from townsim.runtime.client import client_of
 
 
 @pytest.fixture(scope="module")
@@ -267,3 +269,13 @@ def test_the_default_memory_limit_stops_a_20_gb_list_or_is_named_as_unenforced(s
         assert shared.backend == "inline" or sys.platform != "linux"
     else:
         assert "the limit is 8,192 MiB" in ada.execute("[0] * (20 * 10**9 // 8)").error
+
+
+@pytest.mark.parametrize("backend", ["inline", "process"])
+def test_each_cell_has_its_whole_time_limit_whatever_ran_just_before(backend):
+    with Runtime(backend, limits=Limits(time=0.4), packages=["time"]) as rt:
+        nap = p.Cell("ada", "import time; time.sleep(0.25)")
+        cells = [p.Cell("ada", "1"), nap, nap, p.Cell("ada", "time.sleep(30)"), nap]
+        rt.session("ada")
+        failures = [record.outcome.failure for record in client_of(rt).submit(cells)]
+        assert [x and x.kind for x in failures] == [None, None, None, "Timeout", None]

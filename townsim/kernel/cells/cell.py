@@ -6,8 +6,9 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -28,6 +29,7 @@ from townsim.kernel.cells.compile import (
 )
 from townsim.kernel.cells.display import CellDisplay, display
 from townsim.kernel.cells.hashing import start_hashes, with_stable_hash
+from townsim.kernel.cells.library_use import may_reach_libraries
 from townsim.kernel.cells.output import Capture
 from townsim.kernel.cells.proxies import BridgeCall, running_cell
 from townsim.kernel.cells.suspend import CallBatcher, Stack, incoming, no_running_loop, outgoing
@@ -46,18 +48,19 @@ from townsim.kernel.executor import (
 )
 from townsim.kernel.guard.enforcer import PolicyEnforcer
 from townsim.kernel.rollback import SessionSavepoint, changed_names, check_read_only_entities
-from townsim.kernel.seeding import GeneratorsKept
+from townsim.kernel.seeding import keep_generators, put_back
 from townsim.kernel.serialization.transfer import Transfer
 from townsim.kernel.sessions import SessionState, SessionTable
 from townsim.kernel.simulation.resting import note_last_spoken_to
 from townsim.kernel.simulation.sealed_moves import RevealedMoves, SealedMoves
 from townsim.protocol.names import KEPT_AS
-from townsim.state.actions import Action, supervising
+from townsim.state.actions import Action
 from townsim.state.changes import ChangeSet
 from townsim.state.codec.encoding import PRIMITIVE_TYPES
 from townsim.state.objects.barriers import BASE_CALL
 from townsim.state.objects.tracker import NOTHING_REACHED, Reached
 from townsim.state.permissions.rights import CELL_MODULE, authority
+from townsim.state.records import EntityBase
 from townsim.state.schema import schema_of
 from townsim.state.transaction import Transaction
 from townsim.state.world import has_retired
@@ -70,6 +73,7 @@ SINCE_CALL = (
 _ABSENT = object()
 _FRAME_MEMORY = re.compile(r"\.array\b(?!\s*\()")
 _LIST_NAMES = frozenset({"globals", "locals", "vars", "dir"})
+_NO_PLANS = p.Plans()
 
 
 class Finished(BaseException):
@@ -82,83 +86,79 @@ class Finished(BaseException):
 class CellRun:
     """One execution of a cell. It commits each segment, and rolls back the segment that fails."""
 
+    # What most cells never change.
+    stack: Stack | None = None
+    final = ""
+    """The final action that ended the previous segment, if one did."""
+    resting: Mapping[str, Any] = {}
+    """The functions that `rest` was given."""
+    _display: CellDisplay | None = None
+    _moves: SealedMoves | None = None
+    _batcher: CallBatcher | None = None
+    _calls = 0
+    _committed_plans = _NO_PLANS
+    """The plans of the segments that have committed."""
+    _unprotected: Mapping[str, str] = {}
+
     def __init__(self, cells: Cells, cell: p.Cell) -> None:
         self.cells = cells
         self.cell = cell
-        self.executor = cells.executor
-        self.session = cells.sessions[cell.session]
-        self.number = self.executor.entry
+        self.executor = executor = cells.executor
+        self.session = session = cells.sessions[cell.session]
+        self.number = executor.entry
         self.finish_value: list[Any] = []
         """Holds the value that `finish` was given, once it has been called."""
         self.parked: list[Any] = []
-        self.stack: Stack | None = None
         self.segments = Segments(
-            Capture(self.executor.limits.output, keep=True), self.executor.limits.time
+            Capture(executor.limits.output, True, cells.on_output), executor.limits.time
         )
-        self._display: CellDisplay | None = None
         self._names: tuple[str, ...] = ()
-        self._moves: SealedMoves | None = None
         self._txn: Transaction | None = None
-        self._unprotected: dict[str, str] = {}
-        self._calls = 0
         self._actions: ActionCalls | None = None
-        self.final = ""
-        """The final action that ended the previous segment, if one did."""
-        self._batcher: CallBatcher | None = None
         self.plans = p.Plans()
-        self.resting: dict[str, Any] = {}
-        """The functions that `rest` was given."""
-        self._committed_plans = p.Plans()
-        """The plans of the segments that have committed."""
         self.lent: dict[str, Any] = {}
         """The shared names that are in the namespace for now, so that `globals()` lists them."""
         self._hidden: dict[str, Any] = {}
         for name in ["habit", *cell.targets] if cell.habit else cell.targets:
-            self._hidden[name] = self.session.namespace.get(name, _ABSENT)
-        self._savepoint = SessionSavepoint(self.session)
+            self._hidden[name] = session.namespace.get(name, _ABSENT)
+        self._savepoint = SessionSavepoint(session)
         self._at_start = self._savepoint.variables
 
-    @property
-    def _reached(self) -> Reached:
-        return NOTHING_REACHED if self._txn is None else self._txn.reached
-
     def _begin_segment(self, txn: Transaction) -> None:
+        objects = txn.store.objects
         if self.cell.sealed:
             self._moves = SealedMoves(self.executor, self.session, txn, self.cell.round)
             self._moves.make_earlier()
-        if txn.store.objects.heap.nodes and BASE_CALL.search(self.cell.source):
-            txn.store.objects.open_from_now_on()
-        txn.store.objects.reach.by_names(self._names, self.session.namespace)
-        if txn.store.objects.heap.frames and _FRAME_MEMORY.search(self.cell.source):
-            txn.store.objects.reach.frames()
+        if objects.heap.nodes and BASE_CALL.search(self.cell.source):
+            objects.open_from_now_on()
+        objects.reach.by_names(self._names, self.session.namespace)
+        if objects.heap.frames and _FRAME_MEMORY.search(self.cell.source):
+            objects.reach.frames()
         self.cells.count(self.session)
+        if objects.is_used or not _LIST_NAMES.isdisjoint(self._names):
+            self._lend_shared_names()
 
     def _work(self, txn: Transaction) -> None:
+        cells, cell, session = self.cells, self.cell, self.session
         if self.executor.deadline.is_cancelled():
             raise OutOfTime
         running_cell.set(self)
-        start_hashes(self.session.cells_run)
-        self._txn, txn.is_sealed = txn, self.cell.sealed
-        self._actions = ActionCalls(self.executor.dice, self)
-        supervising.set(self._actions)
-        if self.cell.fresh:  # only now, so that a habit keeps what it was defined with
-            for name in self.session.variables().keys() - {*self.session.descriptions, KEPT_AS}:
-                del self.session.namespace[name]
-        code, self._names = self.cells.compile(self.cell.source, self.session)
-        self.cells.prepare(self.session, self._names)
-        namespace = self.session.namespace
-        for name, number in self.cell.targets.items():
-            namespace[name] = txn.store.entity(number)
-        if self.cell.habit:
-            namespace["habit"] = namespace.get(p.HABIT)
-            note_last_spoken_to(self.session)
+        start_hashes(session.cells_run)
+        self._txn, txn.is_sealed = txn, cell.sealed
+        self._actions = txn.supervisor = ActionCalls(self.executor.dice, self)
+        namespace = session.namespace
+        if cell.fresh:  # only now, so that a habit keeps what it was defined with
+            for name in session.variables().keys() - {*session.descriptions, KEPT_AS}:
+                del namespace[name]
+        code, self._names = cells.compile(cell.source, session)
+        if not "".join(self._names).islower():
+            cells.bind_classes(session, self._names)
+        if self._hidden:
+            self._bind_for_this_cell(txn)
         self._begin_segment(txn)
-        self._lend_shared_names()
         try:
-            if txn.store.format > 1 and self.cells.may_use_libraries(
-                self.session, self.cell.source, self._names
-            ):
-                self._display = CellDisplay(self.session.display, namespace, self.segments.capture)
+            if cells.may_use_libraries(session, cell.source, self._names):
+                self._display = CellDisplay(session.display, namespace, self.segments.capture)
                 self._display.enter()
             evaluate(code, namespace)
             if self._display:
@@ -166,8 +166,18 @@ class CellRun:
         finally:
             if self._display:
                 self._display.leave()
-            self._take_back_shared_names()
-        self._check(txn)
+            if self.lent:
+                self._take_back_shared_names()
+        if cells.sessions.read_only:
+            self._check(txn)
+
+    def _bind_for_this_cell(self, txn: Transaction) -> None:
+        namespace = self.session.namespace
+        for name, number in self.cell.targets.items():
+            namespace[name] = txn.store.entity(number)
+        if self.cell.habit:
+            namespace["habit"] = namespace.get(p.HABIT)
+            note_last_spoken_to(self.session)
 
     def _lend_shared_names(self) -> None:
         store = self.executor.store
@@ -221,50 +231,55 @@ class CellRun:
                 segments=self.segments,
             )
         except KeyboardInterrupt:
-            self._savepoint.roll_back(self._reached, stopped=True)
+            self._savepoint.roll_back(_reached_by(self._txn), stopped=True)
             raise
-        failure = outcome.failure
+        failure, reached, plans = outcome.failure, _reached_by(self._txn), self.plans
         if self._display:
             self._display.end(stopped=failure is not None and failure.stopped)
             outcome.figures = self._display.figures
-        if failure is not None and failure.kind != p.OVERRULED:
-            self._savepoint.roll_back(self._reached, stopped=failure.stopped)
-        self._unprotected |= self._reached.unprotected
-        outcome.unprotected = list(self._unprotected)
-        if failure is None:
-            self._keep_moves()
-            if self.finish_value:
-                outcome.finished, session.namespace[p.ANSWER] = True, self.finish_value[0]
-        else:
-            doubts = (f"{name} ({why})" for name, why in self._reached.unprotected.items())
-            left = aftermath(
-                stopped=failure.stopped,
-                called_out=self._calls > 0,
-                final=self.final,
-                sealed=self.cell.sealed,
-                unprotected=doubts,
-            )
-            failure.message += f" {left}"
-            if self._actions is not None and not session.rights.trusted:
-                outcome.warnings += self._actions.warnings()
+        if failure is not None:
+            self._fail(outcome, failure, reached)
+            plans = self._committed_plans
+        elif self._moves is not None:
+            session.moves = self._moves.chosen
+        if self.finish_value and failure is None:
+            outcome.finished, session.namespace[p.ANSWER] = True, self.finish_value[0]
+        if reached.unprotected or self._unprotected:
+            outcome.unprotected = [*{**self._unprotected, **reached.unprotected}]
         self._actions = None  # which refers back to this run, and would keep it in memory
-        outcome.moves = len(session.moves) if self.cell.sealed else 0
+        if self.cell.sealed:
+            outcome.moves = len(session.moves)
         self._tidy_namespace()
-        plans = self.plans if failure is None else self._committed_plans
         if plans.memories or plans.rest:
             outcome.plans = plans
             session.namespace.update(self.resting if plans.rest else {})
         if failure is None or not failure.stopped:
-            if (whole := self.segments.capture.overflow()) is not None:
+            capture = self.segments.capture
+            if capture.length and (whole := capture.overflow()) is not None:
                 session.namespace[KEPT_AS] = whole
                 self._names += (KEPT_AS,)
-            self._note_changes(outcome.effects)
+            self._note_changes(outcome.effects, reached)
             session.cells_run += 1
-            if self.cell.of_agent:
+            if self.cell.of_agent and not self.cells.helper_names.isdisjoint(self._names):
                 self._note_replaced_helpers()
             if session.notices:
                 outcome.output, session.notices = with_notes(outcome.output, session.notices), []
         return outcome
+
+    def _fail(self, outcome: p.Outcome, failure: p.Failure, reached: Reached) -> None:
+        """Roll the session back, and say what is left."""
+        if failure.kind != p.OVERRULED:
+            self._savepoint.roll_back(reached, stopped=failure.stopped)
+        left = aftermath(
+            stopped=failure.stopped,
+            called_out=self._calls > 0,
+            final=self.final,
+            sealed=self.cell.sealed,
+            unprotected=(f"{name} ({why})" for name, why in reached.unprotected.items()),
+        )
+        failure.message += f" {left}"
+        if self._actions is not None and not self.session.rights.trusted:
+            outcome.warnings += self._actions.warnings()
 
     def source_of(self, name: str) -> str:
         """The cell that set a variable, which may be this one."""
@@ -280,49 +295,47 @@ class CellRun:
             with suppress(SyntaxError, ValueError):
                 yield source, compile_cell(source, None, self.cells.helpers_in(self.session)).code
 
-    def _keep_moves(self) -> None:
-        if self._moves is not None:
-            self.session.moves = self._moves.chosen
-
     def _tidy_namespace(self) -> None:
-        namespace = self.session.namespace
-        for name, hidden in self._hidden.items():
+        session, namespace = self.session, self.session.namespace
+        for name in self._hidden:
             namespace.pop(name, None)
-            if hidden is not _ABSENT:
-                namespace[name] = hidden
+            if self._hidden[name] is not _ABSENT:
+                namespace[name] = self._hidden[name]
         if self.cell.fresh:
-            given = self.session.descriptions.keys() & self._at_start.keys()
-            namespace.update((name, self._at_start[name]) for name in given)
-        namespace["__name__"], namespace["__builtins__"] = CELL_MODULE, self.session.builtins
-        if len(self.session.descriptions) > ("me" in self.session.descriptions):
-            self.executor.store.objects.heap.release(
-                self.session.name, self.session.descriptions, namespace
-            )
+            given = session.descriptions.keys() & self._at_start.keys()
+            namespace.update({name: self._at_start[name] for name in given})
+        namespace["__name__"], namespace["__builtins__"] = CELL_MODULE, session.builtins
+        if len(session.descriptions) > ("me" in session.descriptions):
+            self.executor.store.objects.heap.release(session.name, session.descriptions, namespace)
 
-    def _note_changes(self, effects: ChangeSet) -> None:
-        session, entry, origin = self.session, self.executor.entry, None
-        if (changed := changed_names(self._reached)) or session.rights.trusted:
-            self.cells.sessions.note_changed(session, changed, entry)
+    def _note_changes(self, effects: ChangeSet, reached: Reached) -> None:
+        session = self.session
+        if reached is not NOTHING_REACHED or session.rights.trusted:
+            self.cells.sessions.note_changed(session, changed_names(reached), self.executor.entry)
         now, before = session.namespace, self._savepoint.variables
-        for name, value in now.items():
-            if value is not before.get(name, _ABSENT) and (
-                name in self._names or name in self._reached.names
-            ):
-                if origin is None:
-                    me, hidden = (
-                        viewer_of(session.rights),
-                        schema_of(type(session.rights.me)).hidden,
-                    )
-                    seen = (
-                        r
-                        for r in effects.reads
-                        if not r.private
-                        or me is None
-                        or (me == effects.owner_of(r.entity) and r.field not in hidden)
-                    )
-                    reads = [(read.entity, read.field) for read in seen][:MAX_READS]
-                    origin = p.Origin(entry, session.cells_run, self.cell.source, reads)
-                session.origins[name], session.versions[name] = origin, entry
+        for name in filter(now.__contains__, [*self._names, *reached.names]):
+            if now[name] is not before.get(name, _ABSENT):
+                break
+        else:
+            return
+        origin = self._origin(effects)
+        for name, value in now.items():  # in the order in which they were first set
+            is_named = name in self._names or name in reached.names
+            if is_named and value is not before.get(name, _ABSENT):
+                session.origins[name], session.versions[name] = origin, self.executor.entry
+
+    def _origin(self, effects: ChangeSet) -> p.Origin:
+        rights = self.session.rights
+        me, hidden = viewer_of(rights), schema_of(type(rights.me)).hidden
+        reads = [
+            (read.entity, read.field)
+            for read in effects.reads
+            if not read.private
+            or me is None
+            or (me == effects.owner_of(read.entity) and read.field not in hidden)
+        ]
+        entry, source = self.executor.entry, self.cell.source
+        return p.Origin(entry, self.session.cells_run, source, reads[:MAX_READS])
 
     def park(self, value: Any) -> p.VariableRef:
         self.parked.append(value)
@@ -347,9 +360,9 @@ class CellRun:
         """End the segment as a call out does, so that it is journalled before the cell goes on."""
         if self._moves is not None:
             self._moves.mark_final()
-        own = GeneratorsKept()
+        own = keep_generators()
         self.call_out([], 1, final=name)
-        own.put_back()
+        put_back(own)
 
     def call_out(
         self, requests: list[BridgeCall], weight: int | None = None, final: str = ""
@@ -374,9 +387,10 @@ class CellRun:
         if self._actions is not None:
             self._actions.exposed.clear()
         self._committed_plans = p.Plans(list(self.plans.memories))
-        self._keep_moves()
-        self._note_changes(outcome.effects)
-        self._unprotected |= self._reached.unprotected
+        if self._moves is not None:
+            self.session.moves = self._moves.chosen
+        self._note_changes(outcome.effects, txn.reached)
+        self._unprotected = {**self._unprotected, **txn.reached.unprotected}
         outcome.value = p.CallOut(self.number, calls, final)
         if self._display:
             self._display.leave()
@@ -386,7 +400,6 @@ class CellRun:
         self._savepoint = SessionSavepoint(self.session)
         self.executor.begin_segment(txn, self.segments)
         self._begin_segment(txn)
-        self._lend_shared_names()
         pairs = zip(requests, [] if final else answer.results, strict=True)
         return [incoming(request, result, self.cells.transfer, txn) for request, result in pairs]
 
@@ -426,6 +439,8 @@ class Cells:
         names = ["finish", "variables", "drop", *helpers] if executor.store.format > 1 else []
         self.helper_names = frozenset(names)
         """The helpers that a variable of the same name does not put out of reach."""
+        self._unhidden = HelperNames(self.helper_names)
+        self._classes_seen, self._reaches_libraries = 0, False
         self._indirect_names = {*helpers, *_LIST_NAMES, "eval", "exec"}
         """The builtins that can lead to an object which the cell does not name."""
         self.transfer = Transfer(executor.store, self.sessions)
@@ -438,15 +453,23 @@ class Cells:
 
     def may_use_libraries(self, session: SessionState, source: str, names: Iterable[str]) -> bool:
         """Whether a cell needs its session's figures and display options. Others pay nothing."""
-        checks = self.enforcer.checks
-        if session.plays and checks.imports and not checks.packages:
+        checks, store = self.enforcer.checks, self.executor.store
+        if store.format == 1 or (session.plays and checks.imports and not checks.packages):
             return False
-        own, shared = session.namespace, self.sessions.shared
-        return "import" in source or any(
-            type(own.get(name, shared.get(name))) not in PRIMITIVE_TYPES
-            or name in self._indirect_names
-            for name in names
-        )
+        if "import" in source or not self._indirect_names.isdisjoint(names):
+            return True
+        own, shared, names_entity = session.namespace, self.sessions.shared, False
+        for name in names:
+            if name in own or name in shared:
+                kind = type(own[name] if name in own else shared[name])
+                if issubclass(kind, EntityBase):
+                    names_entity = True
+                elif kind not in PRIMITIVE_TYPES:
+                    return True
+        if self._classes_seen != len(store.classes):
+            self._reaches_libraries = may_reach_libraries(store.classes)
+            self._classes_seen = len(store.classes)
+        return names_entity and (self._reaches_libraries or store.has_objects)
 
     def count(self, session: SessionState) -> None:
         """Give the session's next segment its own random numbers."""
@@ -462,10 +485,9 @@ class Cells:
         if cell.scheduled and has_retired(self.sessions[cell.session].rights.me):
             return _retired(cell.session, "this cell did not run")
         run = CellRun(self, cell)
-        run.segments.capture.listener = self.on_output
         if not (self.sessions.can_call_out or cell.of_agent or Action.any_final):
             return run.run(explain)
-        run.stack = Stack(lambda: run.run(explain))
+        run.stack = Stack(partial(run.run, explain))
         return self._enter(run)
 
     def resume(self, entry: p.ResumeCell) -> p.Outcome:
@@ -512,15 +534,16 @@ class Cells:
 
     def helpers_in(self, session: SessionState | None) -> HelperNames:
         names, own = self.helper_names, session.namespace if session else {}
-        return HelperNames(
-            names, frozenset((own.keys() & names) | (self.sessions.shared.keys() & names))
-        )
+        shared = self.sessions.shared
+        if own.keys().isdisjoint(names) and shared.keys().isdisjoint(names):
+            return self._unhidden
+        return HelperNames(names, frozenset((own.keys() & names) | (shared.keys() & names)))
 
     def abandon(self, number: int) -> None:
         if number in self.waiting:
             self._abandoned.append(self.waiting.pop(number))
 
-    def prepare(self, session: SessionState, names: tuple[str, ...]) -> None:
+    def bind_classes(self, session: SessionState, names: tuple[str, ...]) -> None:
         """Bind each class that the prompt shows, when a cell first names it."""
         namespace, known = session.namespace, session.builtins
         wanted = [x for x in names if x[0].isupper() and x not in namespace and x not in known]
@@ -591,6 +614,10 @@ def is_importing(thread: int) -> bool:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             return True
     return False
+
+
+def _reached_by(txn: Transaction | None) -> Reached:
+    return NOTHING_REACHED if txn is None else txn.reached
 
 
 def _retired(session: str, consequence: str) -> p.Outcome:

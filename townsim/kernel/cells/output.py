@@ -21,20 +21,21 @@ _SURELY_A_COPY = 200
 _NO_MORE = "\n[… further output is left out …]\n"
 
 
-class Capture(io.TextIOBase):
-    """A cell's standard streams. Of output that is too long, it keeps the start and the end."""
+class Capture:
+    """A cell's output. Of one that is too long, it keeps the start and the end."""
 
-    encoding = "utf-8"
-
-    def __init__(self, limit: int, *, keep: bool = False) -> None:
+    def __init__(
+        self, limit: int, keep: bool = False, listener: Callable[[str], object] | None = None
+    ) -> None:
+        self.length = 0
+        """How many characters have been written."""
         self._shown = limit
         self._keep = keep
-        self._limit = max(limit, MAX_KEPT) if keep else limit
+        self._limit = MAX_KEPT if keep and limit < MAX_KEPT else limit
         self._parts: list[str] = []
-        self._held = 0
         self._dropped = 0
         self._attached: dict[str, str] = {}
-        self.listener: Callable[[str], object] | None = None
+        self.listener = listener
         """Is given each piece as it is written."""
         self._streamed = 0
 
@@ -55,37 +56,21 @@ class Capture(io.TextIOBase):
             room = MAX_STREAMED - self._streamed
             self._streamed += len(text)
             listener(_clean(text[:room]) + (_NO_MORE if len(text) > room else ""))
-        self._held += len(text)
-        if self._held > 2 * self._limit:
+        self.length += len(text)
+        if self.length - self._dropped > 2 * self._limit:
             self._squeeze()
         return len(text)
-
-    @property
-    def length(self) -> int:
-        """How many characters have been written."""
-        return self._held + self._dropped
-
-    def writable(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        """A cell cannot close its output."""
-
-    def read(self, size: int | None = -1) -> NoReturn:
-        raise Refused("there is nobody to type input. Decide in your code.")
-
-    readline = read
 
     def _squeeze(self) -> tuple[str, str]:
         text, half = "".join(self._parts), self._limit // 2
         head, tail = text[:half], text[max(half, len(text) - (self._limit - half)) :]
         self._dropped += len(text) - len(head) - len(tail)
-        self._parts, self._held = [head, tail], len(head) + len(tail)
+        self._parts = [head, tail]
         return head, tail
 
     def overflow(self) -> str | None:
         """As much of the text as was kept, if that is more than is shown."""
-        if self._held + self._dropped <= self._shown:
+        if self.length <= self._shown:
             return None
         head, tail = self._squeeze()
         return _clean(head + (_gap(self._dropped) if self._dropped else "") + tail)
@@ -106,6 +91,29 @@ class Capture(io.TextIOBase):
             return _clean(text)
         gap = _gap(left_out, f"; slice {KEPT_AS} to see them" if self._keep else "")
         return _clean(text[:half] + gap + text[half - self._shown :])
+
+
+class _CellStream(io.TextIOBase):
+    """A cell's standard streams."""
+
+    encoding = "utf-8"
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+
+    def write(self, text: str) -> int:
+        return self._capture.write(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """A cell cannot close its output."""
+
+    def read(self, size: int | None = -1) -> NoReturn:
+        raise Refused("there is nobody to type input. Decide in your code.")
+
+    readline = read
 
 
 def _gap(count: int, advice: str = "") -> str:
@@ -144,7 +152,9 @@ class _StreamSwitch:
         self.stream = stream
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(current_capture() or self.stream, name)
+        if (capture := current_capture()) is None:
+            return getattr(self.stream, name)
+        return capture.write if name == "write" else getattr(_CellStream(capture), name)
 
 
 _out: Any = _StreamSwitch(None)
@@ -164,7 +174,7 @@ def switch_streams() -> None:
             _err.stream = sys.stderr
         if sys.stdin is not _in:
             _in.stream = sys.stdin
-    reclaim_streams()
+    sys.stdout, sys.stderr, sys.stdin = _out, _err, _in
 
 
 def restore_streams() -> None:

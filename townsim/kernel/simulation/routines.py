@@ -27,12 +27,12 @@ from townsim.kernel.cells.tracebacks import cell_failure, hook_failure, sentence
 from townsim.kernel.executor import active
 from townsim.kernel.rollback import check_read_only_entities
 from townsim.protocol.types import StreamCounts
-from townsim.state.actions import Action, supervising
-from townsim.state.changes import NO_CHANGES
+from townsim.state.actions import Action
+from townsim.state.changes import NO_CHANGES, FieldRead
 from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.objects.statics import statics_of
 from townsim.state.permissions.rights import WORLD, Rights, run_as
-from townsim.state.records import EntityBase, Record, Writer
+from townsim.state.records import EntityBase, Record
 from townsim.state.schema import true_name
 from townsim.state.transaction import Transaction
 from townsim.state.world import Character, has_retired
@@ -47,7 +47,7 @@ class _Held(NamedTuple):
 
     function: Callable[[], object]
     rights: Rights
-    reads: dict[tuple[Record, str], Writer]
+    reads: dict[tuple[Record, str], FieldRead]
     """What `routine()` read, if no observation has recorded it."""
 
 
@@ -182,7 +182,7 @@ class Routines:
             return self._run_in_session(cell, held)
 
         def work(txn: Transaction) -> None:
-            supervising.set(ActionCalls(executor.dice, watch))
+            txn.supervisor = ActionCalls(executor.dice, watch)
             self._call(txn, held)
             if watch.has_met_one:  # though the function caught that
                 raise _Final
@@ -218,7 +218,7 @@ class Routines:
         finally:
             if held.reads:
                 txn.reads = held.reads | txn.reads
-            if type(calls := supervising.get()) is ActionCalls:
+            if type(calls := txn.supervisor) is ActionCalls:
                 calls.exposed.clear()  # the author's own function does not fail to cheat
 
     def _leads_to_objects(self, function: Any) -> bool:

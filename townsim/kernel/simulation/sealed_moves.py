@@ -11,7 +11,6 @@ from townsim.errors import Refused
 from townsim.kernel.action_calls import ActionCalls
 from townsim.kernel.executor import Executor
 from townsim.kernel.sessions import SessionState
-from townsim.state.actions import supervising
 from townsim.state.codec.decoding import Decoder
 from townsim.state.codec.encoding import Encoder
 from townsim.state.records import Encoded, EntityBase
@@ -47,11 +46,11 @@ class SealedMoves:
     def make_earlier(self) -> None:
         """Try the session's earlier moves again, with the luck that they had in their trials."""
         self.txn.moves = self
-        outer = supervising.set(self.executor.calls)
+        outer, self.txn.supervisor = self.txn.supervisor, self.executor.calls
         for move in self.session.moves:
             self._make(move)
             self.chosen[-1] = move
-        supervising.reset(outer)
+        self.txn.supervisor = outer
 
     def _make(self, move: Encoded) -> None:
         decoder = Decoder(self.txn.store.catalog.resolve, self._entity)
@@ -103,8 +102,7 @@ class RevealedMoves(SealedMoves):
 
     def make_all(self, explain: Callable[[Exception], str]) -> None:
         txn = self.txn
-        txn.moves = self
-        supervising.set(self.calls)
+        txn.moves, txn.supervisor = self, self.calls
         if not self.executor.dice.shared:
             self.executor.dice.start_segment(self.session.name, self.executor.tick)
         for move in self.session.moves:

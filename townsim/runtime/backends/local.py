@@ -1,8 +1,7 @@
 """What a backend is, and the two that need no Ray: inline, and a child process."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
@@ -11,14 +10,14 @@ import msgspec
 from townsim import protocol as p
 from townsim.kernel.cells.cell import is_importing
 from townsim.kernel.kernel import Kernel
-from townsim.kernel.seeding import GeneratorsKept
+from townsim.kernel.seeding import keep_generators, put_back
 from townsim.protocol.framing import LARGE
 from townsim.runtime.backends.kernel_process import Death, KernelProcess, Progress
 from townsim.runtime.watch import Watch, current_watch, is_lone_cell, is_of_a_tick
 from townsim.state.codec.catalog import Catalog
 
 
-class Job(NamedTuple):
+class Job(msgspec.Struct, frozen=True):
     """One message for a kernel, with its number and its time limit."""
 
     number: int
@@ -39,7 +38,6 @@ class Lost(NamedTuple):
 Sink = Callable[[p.Outcome], None]
 Meanwhile = Callable[[], None]
 """Work for the host while a kernel elsewhere goes on with a batch."""
-_UNWATCHED = nullcontext()
 _STEP = -1
 _ONE_AT_A_TIME = threading.RLock()
 """Inline kernels share this process's random generators, streams and working folder."""
@@ -89,14 +87,17 @@ class InlineBackend:
         assert kernel is not None
         if self._threads and self._needs_another_thread(jobs):
             return Lost("a waiting cell cannot go on in another thread", began=False)
-        of_cell, of_tick = watches_of(jobs)
-        watched = _under(kernel, watch) if (watch := of_cell or of_tick) else _UNWATCHED
-        with _ONE_AT_A_TIME, GeneratorsKept(), kernel, watched:
-            for job in jobs:
-                outcome = kernel.handle(job.number, job.message)
-                if of_tick is not None:
-                    of_tick.check()
-                sink(outcome)
+        with _ONE_AT_A_TIME:
+            hosts = keep_generators()
+            try:
+                with kernel:
+                    if current_watch() is None:
+                        for job in jobs:
+                            sink(kernel.handle(job.number, job.message))
+                    else:
+                        _run_watched(kernel, jobs, sink)
+            finally:
+                put_back(hosts)
         if self._threads or kernel.cells.waiting or kernel.hooks.game_master.is_waiting:
             waiting = [*kernel.cells.waiting, *[_STEP] * kernel.hooks.game_master.is_waiting]
             here = threading.current_thread()
@@ -115,8 +116,9 @@ class InlineBackend:
             kernel.close()
 
 
-@contextmanager
-def _under(kernel: Kernel, watch: Watch) -> Iterator[None]:
+def _run_watched(kernel: Kernel, jobs: Sequence[Job], sink: Sink) -> None:
+    of_cell, of_tick = watches_of(jobs)
+    watch = of_cell or of_tick or Watch()
     deadline, thread = kernel.executor.deadline, threading.get_ident()
     before = deadline.is_cancelled, watch.wake
     if threading.current_thread() is threading.main_thread():  # where only Ctrl-C cancels
@@ -125,7 +127,11 @@ def _under(kernel: Kernel, watch: Watch) -> Iterator[None]:
         deadline.is_cancelled = lambda: watch.cancelled and not is_importing(thread)
     kernel.cells.on_output = watch.output.append if watch.streams else None
     try:
-        yield
+        for job in jobs:
+            outcome = kernel.handle(job.number, job.message)
+            if of_tick is not None:
+                of_tick.check()
+            sink(outcome)
     finally:
         (deadline.is_cancelled, watch.wake), kernel.cells.on_output = before, None
 

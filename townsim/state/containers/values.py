@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from townsim.state.codec.encoding import PRIMITIVE_TYPES, Untrackable, is_scalar, record_fields
+from townsim.state.codec.encoding import (
+    PRIMITIVE_TYPES,
+    SCALAR_TYPES,
+    Untrackable,
+    is_scalar,
+    record_fields,
+)
 from townsim.state.containers.aliases import Source
 from townsim.state.containers.copies import with_field_name
 from townsim.state.containers.places import node_in, path_to
@@ -70,7 +76,11 @@ def _stored_form(value: Any, node: Node, holder: Source | None = None, top: bool
     elif store is None:
         return value
     elif kind is not Restored and _is_immutable(value, node.depth):
-        store.encoder().encode(value)  # refuses what could not be saved
+        if issubclass(kind, EntityBase):
+            store.number_of(value)  # refuses what could not be saved
+        else:
+            store.encoder().encode(value)
+            store.has_objects = store.has_objects or not _is_plain(value)
         return value
     txn = txn if txn is not None and txn.store is store else None
     if txn is not None and txn.aliases.is_on:
@@ -95,6 +105,7 @@ def _stored_form(value: Any, node: Node, holder: Source | None = None, top: bool
     else:
         assert store is not None
         node.mark_boxed()
+        store.has_objects = True
         if store.format > 1 and txn is not None and (box := tracked_box(value, node, txn)):
             return box
         node.data = store.box(value)
@@ -126,9 +137,16 @@ def _key(key: Any, parent: Node) -> Any:
                 f"a key or a set's member must be immutable, not {type(key).__name__}"
             )
         encoded = store.encoder().encode(key)
+        store.has_objects = store.has_objects or not _is_plain(key)
         if store.decode(encoded) != key or key != key:
             raise Untrackable(f"the key {key!r} would not equal itself once it is restored")
     return key
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple or type(value) is frozenset:
+        return all(map(_is_plain, value))
+    return type(value) in SCALAR_TYPES or is_entity(value)
 
 
 def _is_immutable(value: Any, depth: int) -> bool:

@@ -68,9 +68,9 @@ class Reach:
 
     def by_names(self, names: Collection[str], namespace: dict[str, Any]) -> None:
         """Save what a session's code can reach by these names."""
-        shared = namespace["__builtins__"]
-        if not (self.tracker.is_used or any(self._leads_on(name, namespace) for name in names)):
+        if not (self.tracker.is_used or self._lead_on(names, namespace)):
             return
+        shared = namespace["__builtins__"]
         fresh = [name for name in names if name not in self.names]
         self.namespace, self.tracker.is_used = namespace, True
         self.names.update(dict.fromkeys(fresh))
@@ -149,11 +149,15 @@ class Reach:
             if node.watched or self.tracker.touch(node):
                 node.content = node.content.copy(deep=True)
 
-    def _leads_on(self, name: str, namespace: dict[str, Any]) -> bool:
-        if name in namespace:
-            return layout_of(type(namespace[name])) is not VALUE
-        root = self.heap.named.get(("", name))
-        return layout_of(type(root.value)) is not VALUE if root else name in _REACH_ALL
+    def _lead_on(self, names: Collection[str], namespace: dict[str, Any]) -> bool:
+        named = self.heap.named
+        for name in names:
+            if name in namespace:
+                if layout_of(type(namespace[name])) is not VALUE:
+                    return True
+            elif ("", name) in named and layout_of(type(named["", name].value)) is not VALUE:
+                return True
+        return not _REACH_ALL.isdisjoint(names)
 
     def save(
         self,

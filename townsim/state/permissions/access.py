@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from townsim.errors import Refused
+from townsim.state.changes import FieldRead
 from townsim.state.permissions.disguise import no_attribute
 from townsim.state.permissions.rights import WORLD, Rights, authority, current, run_as
 from townsim.state.records import Box, EntityBase, Record, Tracked, node_of, refuse_undone
@@ -36,10 +37,14 @@ def check_read(record: Record, field: str, private: bool) -> None:
         if txn.secrets is not None:
             value = record.values.get(field)
             txn.secrets[record, field, id(value)] = value
-    if txn.recording and (key := (record, field)) not in txn.reads and key not in txn.touched:
-        writer = record.writers.get(field)
-        if writer is not None:
-            txn.reads[key] = writer
+    if (
+        txn.recording
+        and (key := (record, field)) not in txn.reads
+        and key not in txn.touched
+        and field in record.writers
+    ):
+        entry, author = record.writers[field]
+        txn.reads[key] = FieldRead(record.number, field, private, entry, author)
 
 
 def may_see(txn: Transaction, viewer: EntityBase | None, record: Record, field: str) -> bool:
@@ -82,11 +87,13 @@ def _unseen(record: Record, field: str) -> Exception:
 
 def check_write(record: Record, field: str) -> Transaction:
     """Refuse the write, or return the transaction that it belongs to."""
-    txn = open_transaction(record, field)
-    rights = authority(txn)
+    txn = current.get()
+    if txn is None or txn.store is not record.store or txn.closed or txn.read_only or record.undone:
+        raise unchangeable(record, field)
+    rights = authority(txn, 3)
     if not rights.trusted:
         raise Refused(f"you cannot set {record.kind}.{field} directly. {advice(rights, record)}")
-    if not txn.is_trusted:
+    if not txn.is_trusted and field in schema_of(type(record.entity)).opened:
         _note_sight(txn, record, field)
     return txn
 
@@ -103,18 +110,15 @@ def _holds_objects(value: object) -> bool:
     return type(value) is Box or (isinstance(value, Tracked) and node_of(value).boxed)
 
 
-def open_transaction(record: Record, field: str = "") -> Transaction:
-    """The transaction in which this entity, or its field, may change now."""
+def unchangeable(record: Record, field: str = "") -> Refused:
+    """Why the running code has no transaction in which this entity, or its field, may change."""
     txn = current.get()
     if record.undone:
-        raise refuse_undone(record)
-    is_open = txn is not None and txn.store is record.store and not txn.closed
-    if txn is not None and is_open and not txn.read_only:
-        return txn
+        return refuse_undone(record)
     what = f"{record.kind}.{field}" if field else record.label
-    if txn is not None and is_open:
-        raise Refused(f"{what} cannot change here: {txn.read_only} may only read.")
-    raise Refused(
+    if txn is not None and txn.store is record.store and not txn.closed:
+        return Refused(f"{what} cannot change here: {txn.read_only} may only read.")
+    return Refused(
         f"{what} belongs to a runtime, and changes only in its cells. Go through the Ref that "
         "inject() returned, or through execute()."
     )

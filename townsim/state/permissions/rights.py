@@ -38,13 +38,14 @@ HOST = Rights("host", trusted=True)
 """The rights of the user's own program, outside any cell."""
 
 # Every frame of code that a session wrote, whoever calls it, has that session's own builtins.
-# The dict is kept beside the rights so that its id cannot be reused while it is listed.
+# The dict is kept beside the rights so that its address cannot be reused while it is listed.
 _authors: dict[int, tuple[Rights, dict[str, Any]]] = {}
+_address = object.__hash__  # `id` is an audited event, and so is slow
 
 
 def claim(its_builtins: dict[str, Any], rights: Rights) -> None:
     """From now on, code that runs with these builtins runs with these rights."""
-    _authors[id(its_builtins)] = (rights, its_builtins)
+    _authors[_address(its_builtins)] = (rights, its_builtins)
 
 
 def unheld(its_builtins: dict[str, Any]) -> Callable[[], object]:
@@ -52,13 +53,13 @@ def unheld(its_builtins: dict[str, Any]) -> Callable[[], object]:
 
     The result ends the claim, and must be called before any other session's code runs.
     """
-    key = id(its_builtins)
+    key = _address(its_builtins)
     _authors[key] = (Rights("nobody"), {})
     return lambda: _authors.pop(key, None)
 
 
 def disclaim(its_builtins: dict[str, Any]) -> None:
-    _authors.pop(id(its_builtins), None)
+    _authors.pop(_address(its_builtins), None)
 
 
 def run_as(
@@ -78,12 +79,15 @@ def run_as(
 _HERE, _PLAIN = globals(), vars(builtins)
 
 
-def authority(txn: Transaction | None) -> Rights:
-    """The rights of the innermost agent-written frame or `run_as`, whichever is nearer."""
-    # Reading a frame's code and calling `id` are audited events, and so are slow.
-    frame: FrameType | None = sys._getframe(1)
+def authority(txn: Transaction | None, depth: int = 1) -> Rights:
+    """The rights of the innermost agent-written frame or `run_as`, whichever is nearer.
+
+    The search begins `depth` calls up. All the frames below that must be townsim's own.
+    """
+    # Reading a frame's code is an audited event too.
+    frame: FrameType | None = sys._getframe(depth)
     while frame is not None and frame.f_globals is not _HERE:
-        if frame.f_builtins is not _PLAIN and (author := _authors.get(id(frame.f_builtins))):
+        if frame.f_builtins is not _PLAIN and (author := _authors.get(_address(frame.f_builtins))):
             return author[0]
         frame = frame.f_back
     return HOST if txn is None else txn.rights
@@ -91,10 +95,10 @@ def authority(txn: Transaction | None) -> Rights:
 
 def is_agents_frame(frame: FrameType) -> bool:
     """Whether an untrusted session wrote this frame's own code."""
-    author = frame.f_builtins is not _PLAIN and _authors.get(id(frame.f_builtins))
+    author = frame.f_builtins is not _PLAIN and _authors.get(_address(frame.f_builtins))
     return bool(author and not author[0].trusted)
 
 
 def has_author(value: object) -> bool:
     """Whether this is a function that always runs with the rights of a session that wrote it."""
-    return type(value) is FunctionType and id(getattr(value, "__builtins__", None)) in _authors
+    return type(value) is FunctionType and _address(getattr(value, "__builtins__", 0)) in _authors

@@ -155,11 +155,8 @@ def characters_in_sight(txn: Transaction, rights: Rights, beside: Any) -> list[R
 def exceptions(txn: Transaction, effects: ChangeSet) -> tuple[list[tuple[int, str]], ...]:
     """The private changes, and the reads, that break the rule that a session sees just its own."""
     me, store = txn.opener.me, txn.store
-    if txn.is_trusted or me is None:
-        return [], []
+    assert me is not None
     hidden = schema_of(type(me)).hidden
-    if not (hidden or txn.seen or txn.in_sight):
-        return [], []
 
     def among(items: Iterable[Any], opened: set[tuple[Record, str]]) -> list[tuple[int, str]]:
         found = []
