@@ -1,10 +1,14 @@
 """Many rule-based agents, of whom all or few act. Times are CPU, on `inline`."""
 
+import contextlib
+import os
 import random
-import resource
+import sys
+import threading
 import time
 
 import mesa
+import psutil
 from market import Market, Trader
 from measuring import Row, in_turn, shown
 
@@ -100,11 +104,59 @@ def town_file():
         yield Row(work, f"{size / 1e6:.1f} MB; {turns:,} turns", size / turns / 1e3, target)
 
 
-def million_users(users=3000):
-    """Scaled up from a small feed, whose memory grows in step with its users."""
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with Simulation(Feed, agents=users, settings={"activity": 0.001}, backend="inline") as run:
-        run.run(3)
-    grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-    work = "The feed with 1,000,000 users: peak memory in GB, extrapolated"
-    yield Row(work, f"{grown / 1e6:,.0f} MB for {users:,} users", grown / users / 1e3, at_most=8)
+class PeakMemory(threading.Thread):
+    """The most that this process and all below it have held at once, read ten times a second."""
+
+    def __init__(self):
+        super().__init__(daemon=True)
+        self.peak, self.stopped = 0, threading.Event()
+
+    def run(self):
+        while not self.stopped.wait(0.1):
+            total = 0
+            for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    total += process.memory_info().rss
+            self.peak = max(self.peak, total)
+
+
+def million_users():
+    """USERS and BACKEND in the environment choose another size or backend.
+
+    A first simulation plays 24 ticks. Its resume and a fork from tick 23 must reach the same
+    hashes, at tick 24 and after one tick more.
+    """
+    users = int(os.environ.get("USERS", 1_000_000))
+    options, hashes = {"backend": os.environ.get("BACKEND", "ray")}, {}
+    memory, began = PeakMemory(), time.perf_counter()
+
+    def note(simulation, step):
+        summary = simulation.summary
+        if hashes.setdefault(summary.ticks, summary.state_hash) != summary.state_hash:
+            raise RuntimeError(f"{step} has another state hash at tick {summary.ticks}")
+        if summary.failed_cells or summary.agents != users:
+            raise RuntimeError(f"{step} went wrong: {summary}")
+        so_far = f"{time.perf_counter() - began:.0f} s, peak {memory.peak / 1e9:.2f} GB"
+        size = f"{summary.cells:,} cells, file {simulation.path.stat().st_size / 1e6:,.0f} MB"
+        print(
+            f"{step}, tick {summary.ticks}: {so_far}, {size}, {summary.state_hash}", file=sys.stderr
+        )
+
+    memory.start()
+    with Simulation(Feed, agents=users, settings={"activity": 0.001}, **options) as run:
+        note(run, "the setup")
+        for ticks in (23, 1):
+            run.run(ticks)
+            note(run, "the run")
+    with Simulation.resume(run.path, **options) as resumed:
+        note(resumed, "the resume")
+        resumed.run(1)
+        note(resumed, "the resume")
+    with Simulation.fork(run.path, 23, **options) as fork:
+        for _ in range(2):
+            fork.run(1)
+            note(fork, "the fork")
+    memory.stopped.set()
+    work = f"The feed with {users:,} users for 24 ticks, a resume and a fork: peak memory in GB"
+    figures = f"all processes, on `{options['backend']}`; {time.perf_counter() - began:.0f} s"
+    yield Row(work, figures, memory.peak / 1e9, at_most=8)

@@ -163,8 +163,13 @@ class _Rollout:
         asked = [request for request, _ in (*self.calls, *self.model.waiting)]
         digest = hashlib.blake2b(repr(asked).encode(), digest_size=16)
         client = client_of(self.runtime)
-        if not client.waiting_cells and isinstance(saved := client.ask(p.Save()).value, p.Snapshot):
-            digest.update(saved.entities)
+        with client.engine.lock:
+            if not client.waiting_cells and isinstance(
+                saved := client.ask(p.Save()).value, p.Snapshot
+            ):
+                for page in client.engine.pages():
+                    digest.update(b"".join(row.data for row in page.rows))
+                digest.update(saved.entities)
         return digest.hexdigest()
 
     def close(self) -> None:

@@ -30,6 +30,7 @@ from townsim.storage.journal import (
     Journal,
     JournalRecord,
     RecoveryPlan,
+    in_batches,
     read_definitions,
     read_entries,
     recovery_plans,
@@ -240,8 +241,7 @@ def _batches(entries: Iterator[JournalRecord]) -> Iterator[list[JournalRecord]]:
         return 1 if failure and failure.stopped else _BATCH
 
     for size, group in itertools.groupby(entries, batch_size):
-        while batch := list(itertools.islice(group, size)):
-            yield batch
+        yield from in_batches(group, size) if size else ()
 
 
 def _compare(

@@ -21,6 +21,7 @@ from townsim.agents.skills.install import Skills, allow_saving, give_skills
 from townsim.errors import UsageError
 from townsim.kernel.gc_tuning import collecting_seldom
 from townsim.kernel.guard.policy import Guard, absolute
+from townsim.kernel.simulation.large_setup import parts_after
 from townsim.orchestrator.simulation.config import (
     DEFAULT_ROUNDS,
     MemorySettings,
@@ -524,7 +525,7 @@ class Simulation:
             self._rewind()
             pin_parent_refs(self._client, self._records)
             named = self._records.settings.models or {}
-            self._participants.assignment.check(self._participants.players(retired_too=True), named)
+            self._participants.check_models(named)
             root = self._records.status.metrics.roots["world"]
             self.world: Any = Address(self._client, ("entity", root), "world").get()
             """A live `Ref` to the world."""
@@ -574,7 +575,13 @@ class Simulation:
         agents = setup.settings.agents
         done = client.send(setup.fields, lambda payload: p.Setup(name, agents, payload))
         hook_value(done, type(None))
-        self._setup_output = done.outcome.output
+        self._setup_output, parts = (
+            done.outcome.output,
+            parts_after(done.outcome.effects, self._journal.rules),
+        )
+        del done
+        for part in parts:
+            hook_value(client.submit([part])[0], type(None))
         actors, end = client.submit([p.SelectActors(ask_turn=False), p.EndTick()])
         hook_value(actors, p.Players)
         records.end_setup(end.number, hook_value(end, p.TickMetrics))

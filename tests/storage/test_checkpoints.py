@@ -47,7 +47,9 @@ def test_entities_that_have_not_changed_are_stored_once_and_stay_readable():
             rt.execute(f"eggs[{step * 700}].yolk = 'broken'; eggs.insert(0, type(eggs[0])())")
             rt._client.checkpoint()
     older, newer = (text for (text,) in sql("a.db", "SELECT entities FROM checkpoints"))
-    [(stored,)] = sql("a.db", "SELECT sum(size) FROM chunks WHERE substr(digest, 1, 1) = x'74'")
+    in_chunks = "SELECT total(size) FROM chunks WHERE substr(digest, 1, 1) = x'74'"
+    in_rows = "SELECT sum(length(CAST(data AS BLOB))) FROM entity_rows"
+    [(stored,)] = sql("a.db", f"SELECT ({in_chunks}) + ({in_rows})")
     assert older != newer and stored < 1.25 * len(newer.encode())
     yolks = [row["fields"].get("yolk") for row in json.loads(newer)]
     assert yolks.count("broken") == 4 and eggs[-1].yolk in yolks
@@ -58,7 +60,7 @@ def test_old_checkpoints_are_thinned_and_every_tick_can_still_be_reached(caplog)
         hashes = run(sim, 50)
     ticks = [tick for (tick,) in sql("a.db", "SELECT tick FROM checkpoints")]
     assert len(ticks) < 35 and ticks[-2:] == [49, 50]
-    used = "SELECT count(DISTINCT value) FROM checkpoint_rows, json_each(entity_chunks)"
+    used = "SELECT count(DISTINCT value) FROM entity_rows, json_each(chunks)"
     assert sql("a.db", used) == sql("a.db", "SELECT count(*) FROM chunks") != [(0,)]
     tick = max(set(range(25)) - set(ticks))
     assert Run("a.db").state(tick)[0]["rows"][9_000:] == list(range(1, tick + 1))

@@ -14,8 +14,8 @@ from townsim.kernel.cells.proxies import Bridged, Rows, Tool
 from townsim.kernel.cells.subagents import proxy_for
 from townsim.kernel.exactness import Audit, module_of
 from townsim.kernel.guard.runtime_checks import ModuleView
+from townsim.kernel.saved_entities import SavedEntities
 from townsim.kernel.saved_objects import object_rows, placeless_objects, restore_heap
-from townsim.kernel.serialization.by_value import entity_class
 from townsim.kernel.serialization.pickling import (
     Pickler,
     Reduction,
@@ -25,7 +25,7 @@ from townsim.kernel.serialization.pickling import (
     is_built_in_class,
     is_cell_function,
 )
-from townsim.kernel.serialization.transfer import Transfer, fill
+from townsim.kernel.serialization.transfer import Transfer
 from townsim.kernel.sessions import SessionState, SessionTable
 from townsim.kernel.skills import pickling
 from townsim.kernel.skills.activate import Module
@@ -33,6 +33,7 @@ from townsim.kernel.variable_digests import StaticsWatch, label_of
 from townsim.protocol import (
     ORCHESTRATOR,
     Bridge,
+    Save,
     SavedEntity,
     SavedSession,
     Snapshot,
@@ -43,22 +44,23 @@ from townsim.state.codec.generators import generator_name
 from townsim.state.containers.places import path_to
 from townsim.state.objects.heap import Root
 from townsim.state.objects.paths import Paths
-from townsim.state.objects.rebuild import FieldDecoder
 from townsim.state.objects.strategies import OPAQUE, Cached, is_value, layout_of
 from townsim.state.ordered_set import OrderedSet
 from townsim.state.permissions.rights import CELL_MODULE, Rights
-from townsim.state.records import EntityBase, Record, Tracked, Writer, blank, node_of, record_of
+from townsim.state.records import EntityBase, Tracked, blank, node_of, record_of
 from townsim.state.store import Store
 from townsim.state.transaction import Transaction
 
 _SHARED, _KEPT, _FUNCTIONS, _ROOTS, _OBJECTS = "", " kept", " functions", " roots", " objects"
 """The groups of objects that are not sessions. No session's name starts with a space."""
+_WALKED_PER_CHANGE, _ALWAYS_WALKED = 8, 2_000
+"""A checkpoint looks for garbage only if that costs little beside saving what has changed."""
 
 
-def save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
+def save(transfer: Transfer, rows: SavedEntities, world_name: str, query: Save) -> Snapshot:
     """The kernel's state. Variables that cannot be pickled are left out, and named in `lost`."""
     with transfer.store.objects.without_barriers():
-        return _save(transfer, world_name, pinned)
+        return _save(transfer, rows, world_name, query)
 
 
 def audit(transfer: Transfer, statics: StaticsWatch) -> Audit:
@@ -97,7 +99,7 @@ def _groups(transfer: Transfer) -> dict[str, dict[Any, Any]]:
     }
 
 
-def _save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
+def _save(transfer: Transfer, rows: SavedEntities, world_name: str, query: Save) -> Snapshot:
     store, sessions, heap = transfer.store, transfer.sessions, transfer.store.objects.heap
     groups = _groups(transfer)
     lost, is_whole = [], True
@@ -114,31 +116,21 @@ def _save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
                     if group not in (_ROOTS, _OBJECTS):
                         lost.append((group.strip(), str(name)))
         pickler = _dumped(transfer, groups)
-    roots = [store.world, *(session.rights.me for session in sessions.all.values()), *pickler.met]
-    roots.extend(map(store.entity, sessions.names))
-    roots.extend(store.entity(number) for number in pinned if number in store.records)
-    can_free = is_whole and not store.in_host and not any(s.moves for s in sessions.all.values())
-    owners = {root: root.box.node.record for root in heap.in_fields}  # type: ignore[union-attr]
-    roots.extend(() if can_free else (record.entity for record in owners.values() if record))
-    records = store.reachable(root for root in roots if root is not None)
-    if can_free:  # nothing can name the rest
-        store.records = {record.number: record for record in records}
-        gone = [
-            root for root, record in owners.items() if record and record.number not in store.records
-        ]
-        heap.collect(heap.drop_roots(gone))
-    rows = [_saved_entity(store, record) for record in records]
+    changed, left_out = rows.changed_since(query.since), set()
+    if changed is None or len(store.records) <= _ALWAYS_WALKED + _WALKED_PER_CHANGE * len(changed):
+        left_out = _garbage(transfer, [*pickler.met], query.pinned, is_whole=is_whole)
+    rows.begin_saving(query.entry, changed, left_out)
     objects = pickler.payload()
     objects.buffers = [bytearray(buffer) for buffer in objects.buffers]
     return Snapshot(
-        entities=msgspec.json.encode(rows + (object_rows(store) if store.format > 1 else [])),
+        entities=msgspec.json.encode(object_rows(store) if store.format > 1 else []),
+        count=len(store.records) - len(left_out),
         next_number=store.next_number,
         next_object=heap.next_number,
         world=_number(store.world),
         world_name=world_name,
         descriptions=dict(sessions.descriptions),
         sessions=[_saved_session(session) for session in sessions.all.values()],
-        reserved={k: v for k, v in sessions.reserved.items() if k not in sessions.all},
         objects=objects,
         versions=dict(sessions.versions),
         read_only=sorted(sessions.read_only),
@@ -148,6 +140,31 @@ def _save(transfer: Transfer, world_name: str, pinned: list[int]) -> Snapshot:
         exact=is_whole,
         packages=sorted(sessions.enforcer.implied),
     )
+
+
+def _garbage(
+    transfer: Transfer, held: list[EntityBase], pinned: list[int], *, is_whole: bool
+) -> set[int]:
+    """Free the entities that nothing leads to. Returns those that something unseen may hold."""
+    store, sessions, heap = transfer.store, transfer.sessions, transfer.store.objects.heap
+    roots = [store.world, *(session.rights.me for session in sessions.all.values()), *held]
+    roots.extend(map(store.entity, sessions.names))
+    roots.extend(store.entity(number) for number in pinned if number in store.records)
+    can_free = is_whole and not store.in_host and not any(s.moves for s in sessions.all.values())
+    owners = {root: root.box.node.record for root in heap.in_fields}  # type: ignore[union-attr]
+    roots.extend(() if can_free else (record.entity for record in owners.values() if record))
+    reached = store.reachable(root for root in roots if root is not None)
+    garbage = store.records.keys() - (record.number for record in reached)
+    if not can_free:
+        return garbage
+    for number in garbage:
+        del store.records[number]
+        store.note_unsaved(number)
+    gone = [
+        root for root, record in owners.items() if record and record.number not in store.records
+    ]
+    heap.collect(heap.drop_roots(gone))
+    return set()
 
 
 class _CheckpointPickler(Pickler):
@@ -250,13 +267,6 @@ def _number(entity: EntityBase | None) -> int:
     return 0 if entity is None else record_of(entity).number
 
 
-def _saved_entity(store: Store, record: Record) -> SavedEntity:
-    kind = store.catalog.name_of(type(record.entity)) or record.kind
-    return SavedEntity(
-        record.number, kind, record.label, store.fields_of(record), dict(record.writers)
-    )
-
-
 def _saved_session(session: SessionState) -> SavedSession:
     return SavedSession(
         name=session.name,
@@ -273,23 +283,6 @@ def _saved_session(session: SessionState) -> SavedSession:
     )
 
 
-def restore_entities(store: Store, snapshot: Snapshot, txn: Transaction) -> None:
-    saved = msgspec.json.decode(snapshot.entities, type=list[SavedEntity])
-    saved = [row for row in saved if row.number > 0]
-    records = [blank(entity_class(store.catalog.resolve, entity.kind)) for entity in saved]
-    for record, entity in zip(records, saved, strict=True):
-        store.add(record, entity.number)
-        record.hash = entity.number
-        record.writers = {name: Writer(*writer) for name, writer in entity.writers.items()}
-    store.next_number = snapshot.next_number
-    store.world = store.entity(snapshot.world) if snapshot.world else None
-    decoder = FieldDecoder(store, lambda number: None)
-    for record, entity in zip(records, saved, strict=True):
-        fill(record, entity.fields, decoder, txn)
-        txn.touched.clear()
-        txn.undo.clear()
-
-
 def restore_objects(
     transfer: Transfer, snapshot: Snapshot, txn: Transaction, imported: Callable[[], None]
 ) -> None:
@@ -297,8 +290,6 @@ def restore_objects(
     sessions.enforcer.grant_packages(snapshot.packages)
     for saved in snapshot.sessions:
         _restore_session(sessions, saved, store)
-    for name, number in snapshot.reserved.items():
-        sessions.reserve(name, number)
     groups = Unpickler(
         snapshot.objects,
         store.catalog,
@@ -333,11 +324,7 @@ def restore_objects(
         ).items()
     ]
     store.objects.heap.next_number = snapshot.next_object
-    rows = (
-        msgspec.json.decode(snapshot.entities, type=list[SavedEntity])
-        if placeless or txn.awaited_boxes
-        else []
-    )
+    rows = msgspec.json.decode(snapshot.entities, type=list[SavedEntity])
     restore_heap(txn, roots, [row for row in rows if row.number < 0], placeless, snapshot.exact)
     for group, name in snapshot.lost:
         told = sessions.all.values() if not group else [sessions.all.get(group)]

@@ -83,6 +83,7 @@ class Collector:
         for record, belongings in found.items():
             record.belongings = belongings
             del store.records[record.number]
+            store.note_unsaved(record.number)
             for root, nodes in belongings.objects.items():
                 heap.set_aside(root, nodes)
             for session in belongings.sessions:

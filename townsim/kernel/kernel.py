@@ -16,10 +16,12 @@ from townsim.kernel.commands import HostCommands
 from townsim.kernel.executor import Executor
 from townsim.kernel.guard.enforcer import PolicyEnforcer
 from townsim.kernel.recovery import redo
+from townsim.kernel.saved_entities import SavedEntities
 from townsim.kernel.serialization.by_value import entity_class
 from townsim.kernel.serialization.modules import SentModules
 from townsim.kernel.serialization.pickling import Unpickler
 from townsim.kernel.simulation.hooks import WorldHooks
+from townsim.kernel.simulation.large_setup import record_part
 from townsim.kernel.simulation.routines import Routines
 from townsim.kernel.skills.activate import SkillHelpers
 from townsim.kernel.verifier import Verifier
@@ -54,6 +56,8 @@ class Kernel:
         self.sessions = self.cells.sessions
         self.transfer = self.cells.transfer
         self.commands = HostCommands(self.cells)
+        self.saved_entities = SavedEntities(self.store, self.sessions)
+        self._is_setting_up = False
         self.collector = Collector(self.transfer)
         self.routines = Routines(self.cells)
         self.hooks = WorldHooks(self.executor, self.sessions, self.routines)
@@ -91,6 +95,8 @@ class Kernel:
             p.Retrieve: self._retrieve,
             p.Protections: lambda _: p.Outcome(value=self.enforcer.protection()),
             p.Save: self._save,
+            p.NextPage: lambda _: self._untracked(self.saved_entities.next_page),
+            p.LoadRows: lambda x: self._untracked(partial(self.saved_entities.receive, x.rows)),
             p.Collect: self._collect,
             p.Restore: self._restore,
             p.Redo: self._redo,
@@ -154,6 +160,7 @@ class Kernel:
         return outcome
 
     def _end_tick(self) -> p.Outcome:
+        self._is_setting_up = False
         self.routines.held.clear()
         outcome = self.hooks.measure(ends_tick=True)
         if outcome.failure is None:
@@ -168,6 +175,10 @@ class Kernel:
         return self._untracked(lambda: self.sessions.skill_registry.offer(entry))
 
     def _setup(self, entry: p.Setup) -> p.Outcome:
+        if entry.part is not None:
+            return p.Outcome(effects=record_part(self.store, self.executor.entry, entry.part))
+        self._is_setting_up = True
+
         def make(txn: Transaction) -> World:
             cls = entity_class(self.store.catalog.resolve, entry.world)
             world = cls(**self.transfer.unpack(entry.settings, txn)[0])
@@ -231,10 +242,14 @@ class Kernel:
     def _save(self, query: p.Save) -> p.Outcome:
         if self.cells.waiting or self.hooks.game_master.is_waiting or self.routines.held:
             return p.Outcome()  # a stack cannot be saved, and a routine's function may not be
+        if self._is_setting_up:  # parts of it may not be on record yet
+            return p.Outcome()
 
         def work(txn: Transaction) -> p.Snapshot:
             txn.recording = False
-            snapshot = checkpoint.save(self.transfer, self.commands.world_name, query.pinned)
+            snapshot = checkpoint.save(
+                self.transfer, self.saved_entities, self.commands.world_name, query
+            )
             snapshot.departed = list(self.sessions.departed)
             snapshot.streams = dict(self.executor.dice.counts)
             snapshot.batched = sorted(self.routines.batched)
@@ -254,7 +269,7 @@ class Kernel:
 
         def work(txn: Transaction) -> None:
             txn.recording = False
-            checkpoint.restore_entities(self.store, query.snapshot, txn)
+            self.saved_entities.restore(query.snapshot, query.entry, txn)
             checkpoint.restore_objects(self.transfer, query.snapshot, txn, self.cells.imported)
 
         return self.commands.attempt(work)

@@ -24,6 +24,8 @@ _COPYING = (
     protocol.Pack,
     protocol.Retrieve,
     protocol.Save,
+    protocol.NextPage,
+    protocol.LoadRows,
     protocol.Restore,
 )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from townsim.errors import UsageError
 from townsim.kernel.cells.tracebacks import hook_failure
 from townsim.kernel.executor import Executor
 from townsim.kernel.serialization.by_value import entity_class
@@ -10,6 +11,7 @@ from townsim.protocol import (
     Outcome,
     Redo,
     Reveal,
+    Setup,
 )
 from townsim.state.changes import ChangeSet, FieldChange
 from townsim.state.codec.encoding import to_json
@@ -64,13 +66,16 @@ def redo(
             outcome = run()
         finally:
             executor.veto = None
-        if outcome.failure is None:
+        if getattr(message.entry, "part", None):  # of a large setup, which has no transaction
+            if not _differences(outcome.effects.changes, recorded.effects):
+                return outcome, True
+        elif outcome.failure is None:
             return outcome, recorded.failure is None
-        if recorded.failure is not None:
+        elif recorded.failure is not None:
             return outcome, outcome.failure.kind == recorded.failure.kind
     imposed = executor.attempt(
         Rights(author, trusted=True),
-        lambda txn: _impose(txn, recorded.effects),
+        lambda txn: _impose(txn, recorded.effects, in_parts=isinstance(message.entry, Setup)),
         lambda error: hook_failure(error, "applying the recorded changes"),
         None,
     )
@@ -95,11 +100,16 @@ def _differences(changes: list[FieldChange], recorded: ChangeSet) -> list[tuple[
     return [key for key in was | now if now.get(key) != was.get(key) and key not in gained]
 
 
-def _impose(txn: Transaction, effects: ChangeSet) -> None:
+def _impose(txn: Transaction, effects: ChangeSet, *, in_parts: bool) -> None:
+    """With `in_parts`, one entry may create entities and a later one give them their fields."""
     store = txn.store
     for number, kind in effects.created.items():
-        record = blank(entity_class(store.catalog.resolve, kind))
-        txn.create(record, number)
+        cls = entity_class(store.catalog.resolve, kind)
+        if in_parts and number in store.records:
+            if type(store.entity(number)) is not cls:
+                raise UsageError(f"setup() made another class of entity as number {number:,}.")
+            continue
+        txn.create(record := blank(cls), number)
         record.hash = number
         if store.world is None and isinstance(record.entity, World):
             store.world = record.entity
@@ -118,6 +128,8 @@ def _impose(txn: Transaction, effects: ChangeSet) -> None:
             schema_of(type(record.entity)).stored[change.field].write(txn, record, value)
     for number, changes in of_objects.items():
         builder.impose(number, changes)
+    if in_parts:  # no law can be checked on those that are still blank
+        txn.created[:] = [record for record in txn.created if record.values]
 
 
 def _can_be_imposed(effects: ChangeSet) -> bool:

@@ -40,7 +40,9 @@ from townsim.protocol.requests import (
     Handoff,
     Inject,
     ListCharacters,
+    LoadRows,
     Method,
+    NextPage,
     Observe,
     OfferSkills,
     OpenSession,
@@ -77,7 +79,9 @@ from townsim.protocol.types import (
     Config,
     Data,
     Digests,
+    EntityRow,
     Origin,
+    Page,
     Payload,
     SavedEntity,
     SavedSession,
@@ -117,20 +121,24 @@ __all__ = [
     "Describe",
     "Digests",
     "EndTick",
+    "EntityRow",
     "Entry",
     "Failure",
     "Handoff",
     "Inject",
     "Injected",
     "ListCharacters",
+    "LoadRows",
     "Message",
     "Method",
+    "NextPage",
     "Observe",
     "OfferSkills",
     "OpenSession",
     "Origin",
     "Outcome",
     "Pack",
+    "Page",
     "Parameter",
     "Payload",
     "PeekMetrics",
@@ -187,9 +195,10 @@ Question = (
     | ListCharacters
     | Protections
     | Save
+    | NextPage
     | Collect
 )
-Message = AnyEntry | Question | Restore | Redo | Verify
+Message = AnyEntry | Question | LoadRows | Restore | Redo | Verify
 
 encode = msgspec.msgpack.Encoder().encode
 decode_entry = msgspec.msgpack.Decoder(AnyEntry).decode

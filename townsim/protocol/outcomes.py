@@ -3,7 +3,7 @@
 from typing import Any
 
 from townsim.protocol.images import Image
-from townsim.protocol.types import Data, Digests, Payload, Snapshot, Tagged
+from townsim.protocol.types import Data, Digests, Page, Payload, Snapshot, Tagged
 from townsim.state.changes import NO_CHANGES, ChangeSet
 from townsim.state.records import Encoded
 from townsim.state.world import Scene
@@ -208,6 +208,7 @@ Value = (
     | PromptContext
     | TickMetrics
     | Snapshot
+    | Page
     | Protection
 )
 

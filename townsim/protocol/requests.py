@@ -183,6 +183,8 @@ class Setup(Entry, tag="Setup"):
     world: str
     agents: int
     settings: Payload
+    part: tuple[int, int] | None = None
+    """If given, the world is set up already, and this range of its entities is to be recorded."""
 
 
 class BeginTick(Entry, tag="BeginTick"):
@@ -299,6 +301,8 @@ class ListCharacters(Query):
 
     only: list[str | int] | None = None
     """Sessions, or numbers of entities."""
+    name_newcomers: bool = False
+    """Whether new characters get their sessions' names first, as they do when all are listed."""
 
 
 class Protections(Query):
@@ -310,6 +314,14 @@ class Save(Query):
 
     pinned: list[int] = []
     """Entities that the host can still name, though the world may have dropped them."""
+    entry: int | None = None
+    """The last entry, if the host is going to keep this checkpoint."""
+    since: int | None = None
+    """The entry of the host's newest checkpoint, whose rows need not be sent again."""
+
+
+class NextPage(Query):
+    """A request for the next `Page` of the checkpoint that the latest `Save` began."""
 
 
 class Collect(Query):
@@ -318,10 +330,18 @@ class Collect(Query):
     pinned: list[int] = []
 
 
+class LoadRows(Query):
+    """Some of the entities for the next `Restore`, as a JSON list of `SavedEntity`."""
+
+    rows: bytes
+
+
 class Restore(Query):
     """A request to load a `Snapshot`."""
 
     snapshot: Snapshot
+    entry: int | None = None
+    """The checkpoint's entry, if the next may build on its rows."""
 
 
 class Verify(Query):

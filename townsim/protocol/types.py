@@ -189,7 +189,10 @@ class Table(NamedTuple):
 
 
 class SavedEntity(Data):
-    """One entity in a snapshot, or with a negative number one tracked object."""
+    """One entity in a checkpoint, or with a negative number one tracked object.
+
+    One without a `kind` holds a large field of the entity before it, where that field is null.
+    """
 
     number: int
     kind: str
@@ -201,7 +204,30 @@ class SavedEntity(Data):
     at: str | int | None = None
     """Its attribute or position there."""
     born: tuple[int, str] | None = None
+    """The writer of the fields that are not among `writers`."""
     large: bool = False
+    session: str = ""
+    """The session that a simulation has named for this character, whether it is open or not."""
+    apart: list[str] = []
+    """The large fields, which have rows of their own."""
+
+
+class EntityRow(NamedTuple):
+    """A `SavedEntity` as JSON: of an entity, or of the large field that is named."""
+
+    number: int
+    field: str
+    data: bytes
+    """Empty if it is as in the checkpoint before."""
+
+
+class Page(Tagged, tag="Page"):
+    """Some of the entities that differ from the checkpoint before."""
+
+    numbers: list[int]
+    """One that has no row has gone."""
+    rows: list[EntityRow]
+    is_last: bool = False
 
 
 class Origin(Data):
@@ -250,10 +276,10 @@ class Digests(Data):
 
 
 class Snapshot(Tagged, tag="Snapshot"):
-    """A checkpoint of all that a kernel holds, except the code that was defined in it."""
+    """A checkpoint of all that a kernel holds, except its code and the `Page`s of its entities."""
 
     entities: bytes
-    """A JSON list of `SavedEntity`."""
+    """A JSON list of `SavedEntity`: the tracked objects, and in format 1 the entities."""
     next_number: int
     world: int
     world_name: str
@@ -279,8 +305,8 @@ class Snapshot(Tagged, tag="Snapshot"):
     departed: list[str] = []
     """The sessions that were freed with their characters."""
     streams: dict[str, StreamCounts] = {}
-    reserved: dict[str, int] = {}
-    """The sessions that have not been opened yet, each with its character's number."""
+    count: int | None = None
+    """How many entities its rows hold. None in format 1."""
     batched: list[str] = []
     """The classes of character whose routines are called together."""
     batched_draw: bool = False

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from townsim.protocol import SavedEntity
 from townsim.runtime.results import Label
 from townsim.state.changes import FieldChange
 from townsim.state.codec.decoding import PlainDecoder
@@ -21,7 +20,7 @@ from townsim.state.objects.table import (
     pairs_of,
 )
 from townsim.state.records import Encoded
-from townsim.storage import database
+from townsim.storage import checkpoints, database
 from townsim.storage.journal import decode_effects
 
 
@@ -151,17 +150,21 @@ class StateAtTick:
 def state_at(db: sqlite3.Connection, entry: int) -> StateAtTick:
     """The state after this entry: the latest checkpoint, with the later changes applied."""
     state = StateAtTick()
-    start, saved = db.execute(
-        "SELECT entry, entities FROM checkpoints WHERE entry <= ? ORDER BY entry DESC LIMIT 1",
-        (entry,),
-    ).fetchone() or (0, "[]")
-    for entity in msgspec.json.decode(saved, type=list[SavedEntity]):
+
+    def query(statement: str, *values: Any) -> list[Any]:
+        return db.execute(statement, values).fetchall()
+
+    [(start,)] = query("SELECT max(entry) FROM checkpoints WHERE entry <= ?", entry)
+    for entity in () if start is None else checkpoints.read_entities(query, start):
+        if not entity.kind:
+            state.fields[entity.number] |= entity.fields
+            continue
         state.kinds[entity.number] = class_name(entity.kind)
         state.labels[entity.number] = entity.label
         state.fields[entity.number] = entity.fields
         if entity.number < 0 and entity.label:
             state.names[entity.label] = entity.number
-    advance(state, db, start, entry)
+    advance(state, db, start or 0, entry)
     return state
 
 

@@ -21,6 +21,7 @@ from townsim.storage.journal import (
     Journal,
     JournalRecord,
     RecoveryPlan,
+    in_batches,
     leaves_a_mark,
     warn_of_checkpoint,
 )
@@ -28,7 +29,8 @@ from townsim.storage.journal import (
 log = logging.getLogger("townsim.runtime")
 
 _ATTEMPTS = 3
-_REDO_BATCH = 2_000
+_REDO_PER_ENTITY = 2e-5
+"""Seconds of redoing that add little to the time which restoring an entity takes anyway."""
 _COLLECT_AFTER = 100
 _new = tuple.__new__  # a named tuple's own constructor is written in Python
 _CELLS = (p.Cell, p.ResumeCell, p.RefCell, p.Reveal, p.Handoff)
@@ -138,6 +140,7 @@ class Engine:
         """The entry after which this engine last made a checkpoint."""
         self._work = 0.0
         self._checkpoint_cost = 0.0
+        self._pages, self._saved_entities = 1, 0
         self._created = 0
         """New entities since the kernel was last asked to collect."""
 
@@ -245,7 +248,8 @@ class Engine:
         """Cheap checkpoints keep a recovery under a second. Slow ones take a tenth of the time."""
         cost = self._checkpoint_cost
         left_to_redo = 0.5 - 2 * cost  # restoring one takes twice as long as making it
-        if self._journalled and self._work > max(left_to_redo, cost * min(max(2, 6 * cost), 10)):
+        least = max(left_to_redo, self._saved_entities * _REDO_PER_ENTITY)
+        if self._journalled and self._work > max(least, cost * min(max(2, 6 * cost), 10)):
             self.checkpoint()
 
     def checkpoint_at_rest(self) -> None:
@@ -267,19 +271,33 @@ class Engine:
             if self.waiting:
                 return
             began = time.perf_counter()
-            outcome = self.ask(p.Save(sorted(self.pinned)))
+            journal = self.journal
+            outcome = self.ask(
+                p.Save(sorted(self.pinned), journal.last_number, journal.saved_as_of)
+            )
             if outcome.value is None and outcome.failure is None:
                 return  # not at this point of a tick
-            self._work, self.checkpointed = 0.0, self.journal.last_number
-            if isinstance(outcome.value, p.Snapshot):
+            self._work, self.checkpointed, journal.saved_as_of = 0.0, journal.last_number, None
+            if isinstance(snapshot := outcome.value, p.Snapshot):
+                self._saved_entities = snapshot.count or 0
                 try:
-                    with self.journal.now_or_never():
-                        self.journal.checkpoint(outcome.value)
+                    journal.checkpoint(snapshot, self.pages())
                 except StorageError as error:  # the entries before it are safe without it
                     log.warning("No checkpoint could be made: %s", error)
             elif outcome.failure is not None:
                 log.warning("No checkpoint could be made: %s", outcome.failure.message)
-            self._checkpoint_cost = time.perf_counter() - began
+            # What a large world's first checkpoint took says nothing of the next.
+            self._checkpoint_cost = (time.perf_counter() - began) / self._pages
+
+    def pages(self) -> Iterator[p.Page]:
+        """The entities of the checkpoint that the latest `Save` began."""
+        for self._pages in itertools.count(1):
+            outcome = self.ask(p.NextPage())
+            if not isinstance(page := outcome.value, p.Page):
+                raise StorageError(outcome.failure and outcome.failure.message)
+            yield page
+            if page.is_last:
+                return
 
     def close(self) -> None:
         self.closed = True
@@ -395,7 +413,7 @@ class Engine:
                 raise _Unusable(_unloadable(job.message, outcome.failure))
             findings.warnings.extend(outcome.warnings)
         if plan.snapshot is not None:
-            self._restore(plan.snapshot, plan.entry, findings)
+            self._restore(plan, plan.snapshot, findings)
         tail: Iterator[JournalRecord] = filter(_is_redone, plan.tail)
         if plan.check is not None:
             entry, digests = plan.check
@@ -409,11 +427,20 @@ class Engine:
             self._verify(p.Digests(), findings, last=True)
         return findings
 
-    def _restore(self, snapshot: p.Snapshot, entry: int, findings: Findings) -> None:
+    def _restore(self, plan: RecoveryPlan, snapshot: p.Snapshot, findings: Findings) -> None:
         findings.note_snapshot(snapshot)
+        entry, self._saved_entities = plan.entry, snapshot.count or 0
+        restore = p.Restore(snapshot, entry)
         if not findings.has_same_code(entry):  # which may rightly restore an object otherwise
-            snapshot = msgspec.structs.replace(snapshot, exact=False, digests=None)
-        [outcome] = self._must_run([self._job(0, p.Restore(snapshot))])
+            restore = p.Restore(
+                snapshot := msgspec.structs.replace(snapshot, exact=False, digests=None)
+            )
+        try:
+            for rows in plan.rows():
+                self._must_run([self._job(0, p.LoadRows(rows))])
+        except msgspec.DecodeError as error:
+            raise _Unusable(f"it is damaged ({error})") from None
+        [outcome] = self._must_run([self._job(0, restore)])
         if outcome.failure is not None:
             raise _Unusable(outcome.failure.message)
         findings.warnings.extend(outcome.warnings)
@@ -427,7 +454,7 @@ class Engine:
         return outcome.digests or p.Digests()
 
     def _redo_all(self, entries: Iterator[JournalRecord], findings: Findings) -> None:
-        while batch := list(itertools.islice(entries, _REDO_BATCH)):
+        for batch in in_batches(entries):
             self._redo(batch, findings)
 
     def _redo(self, entries: Sequence[JournalRecord], findings: Findings) -> None:

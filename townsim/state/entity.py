@@ -9,17 +9,18 @@ import reprlib
 import sys
 from abc import ABCMeta
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, SupportsIndex, dataclass_transform
 
 from townsim.errors import Refused, UsageError, WorldError
-from townsim.state.codec.encoding import is_scalar
+from townsim.state.codec.encoding import PRIMITIVE_TYPES, is_scalar
 from townsim.state.containers.values import stored
 from townsim.state.fields import Audience, Declared, Field, Options, Required, private
 from townsim.state.permissions import disguise
 from townsim.state.permissions.access import require_trust
 from townsim.state.permissions.rights import WORLD, authority, current
 from townsim.state.prompt import Prompt
-from townsim.state.records import EntityBase, Node, blank, is_entity, record_of
+from townsim.state.records import EntityBase, Node, Record, blank, is_entity, record_of
 from townsim.state.schema import (
     Declaration,
     Disguised,
@@ -261,10 +262,17 @@ class Entity(EntityBase, metaclass=EntityType):
         for name in values:
             if name not in fields:
                 raise TypeError(no_such_field(type(self), name))
+        record = record_of(self)
+        first = record.store and record.store.unlogged_from
+        is_unlogged = first is not None and record.number >= first and not record.values
         for name, field in fields.items():
             if name not in values and field.required:
                 raise TypeError(f"{kind} needs a value for {name}")
-            field.__set__(self, values[name] if name in values else field.default())
+            value = values[name] if name in values else field.default()
+            if is_unlogged:
+                set_unlogged(record, field, value, is_default=name not in values)
+            else:
+                field.__set__(self, value)
         if hasattr(self, "__post_init__"):
             self.__post_init__()
 
@@ -318,6 +326,30 @@ class Entity(EntityBase, metaclass=EntityType):
 
 
 Disguised.root = Entity
+
+
+def set_unlogged(record: Record, field: Field, value: Any, *, is_default: bool = False) -> None:
+    """Give a field its first value, with no undo step and no change on record."""
+    if type(value) not in PRIMITIVE_TYPES and not _is_flat_tuple(value, record):
+        node, txn = Node(record, field.name, field.private, None, None), current.get()
+        assert txn is not None
+        # An empty default has no other name that is worth the room to remember it.
+        is_empty = is_default and type(value) in (list, dict, set) and not value
+        with txn.aliases.off() if is_empty else nullcontext():
+            value = stored(value, node)
+    record.values[field.name] = value
+
+
+def _is_flat_tuple(value: Any, holder: Record) -> bool:
+    """Whether it is a tuple of nothing but entities that the holder may refer to."""
+    if type(value) is not tuple:
+        return False
+    for item in value:
+        if not is_entity(item) or (other := record_of(item)).store is not holder.store:
+            return False
+        if other.undone:
+            return False
+    return True
 
 
 def _knows(entity: Entity, name: str) -> bool:

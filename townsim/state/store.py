@@ -22,6 +22,7 @@ from townsim.state.objects.recording import ObjectEncoder
 from townsim.state.objects.tracker import Tracker
 from townsim.state.permissions.rights import Rights, current, run_as
 from townsim.state.records import (
+    Box,
     Encoded,
     EntityBase,
     Node,
@@ -40,7 +41,7 @@ class EntityDigest(NamedTuple):
     """An entity's hash and its links to others, cached until it changes."""
 
     digest: bytes
-    links: dict[str, list[int]]
+    links: dict[str, tuple[int, ...]]
     """The entities that each field refers to, for the fields that refer to any."""
 
 
@@ -64,11 +65,16 @@ class Store:
         self.classes: set[type] = set()
         self.has_objects = False
         """Whether a field has held anything but scalars, entities and plain containers of them."""
+        self.unsaved: set[int] | None = None
+        """The entities that have come, changed or gone since the last checkpoint, if any."""
+        self.unlogged_from: int | None = None
+        """While a setup runs, the first entity whose constructor logs none of its writes."""
 
     def add(self, record: Record, number: int | None = None) -> None:
         record.number = self.next_number if number is None else number
         record.store = self
         self.records[record.number] = record
+        self.note_unsaved(record.number)
         self.next_number = max(self.next_number, record.number + 1)
         if (cls := type(record.entity)) not in self.classes:
             self.has_final_action |= any(x.final for x in schema_of(cls).actions.values())
@@ -125,12 +131,18 @@ class Store:
             data = again
         raise Untrackable(f"this {kind.__name__} is different each time that it is restored")
 
+    def note_unsaved(self, number: int) -> None:
+        if self.unsaved is not None:
+            self.unsaved.add(number)
+
     def fields_of(self, record: Record) -> dict[str, Encoded]:
         encode = self.encoder().encode
         return {name: encode(value) for name, value in record.values.items()}
 
     def note_change(self, record: Record) -> None:
         """Forget an entity's digest. Without one, it is already stale in each census."""
+        if self.unsaved is not None:
+            self.unsaved.add(record.number)
         if record.summary is not None:
             record.summary = None
             for census in self.censuses:
@@ -139,23 +151,13 @@ class Store:
 
     def summary(self, record: Record) -> EntityDigest:
         if record.summary is None:
-            if self.format > 1:
-                fields, hidden = _HashingEncoder(self, record).fields()
-            else:
-                fields, hidden = sorted(self.fields_of(record).items()), {}
+            fields, links = _HashingEncoder(self, record).fields()
             text = to_json([record.number, record.kind, fields])
-            links = {
-                name: found
-                for name, value in fields
-                if type(value) in (list, dict) and (found := entities_in(value))
-            }
             if b'{"$ref":' in text:
                 text = self.with_digests(text)
                 for name, value in fields:
                     if found := self.links_through(objects_in(value)):
-                        links[name] = [*links.get(name, ()), *found]
-            for name, found in hidden.items():
-                links[name] = [*links.get(name, ()), *found]
+                        links[name] = (*links.get(name, ()), *found)
             record.summary = EntityDigest(digest_of(text), links)
         return record.summary
 
@@ -207,25 +209,33 @@ class _HashingEncoder(Encoder):
         super().__init__(store.catalog, store.number_of)
         self.store, self.record = store, record
         self.links: list[int] = []
-        """The entities in the containers that were given as digests."""
+        """The entities that it has met in the present field."""
 
-    def fields(self) -> tuple[list[tuple[str, Encoded]], dict[str, list[int]]]:
-        """The fields in order of name, and the entities that their digests hide."""
-        record, fields, hidden = self.record, [], {}
-        for name in sorted(record.values):
-            fields.append((name, self.encode(record.values[name])))
+    def fields(self) -> tuple[list[tuple[str, Encoded]], dict[str, tuple[int, ...]]]:
+        """The fields in order of name, and the entities in each."""
+        record, fields, links = self.record, [], {}
+        for name, value in sorted(record.values.items()):
+            fields.append((name, self.encode(value)))
             if self.links:
-                hidden[name], self.links = self.links, []
+                links[name], self.links = tuple(self.links), []
         record.texts = record.texts and record.texts.finished()
-        return fields, hidden
+        return fields, links
 
     def encode(self, value: Any) -> Encoded:
         kind = type(value)
-        if kind is str and len(value) > LONG:
-            self.record.texts = texts = self.record.texts or TextDigests()
-            return {"$digest": texts.of(value)}
-        if issubclass(kind, Tracked) and len((node := node_of(value)).data) > LARGE:
-            return {"$digest": [value.__class__.__name__, self._chunked(node)]}
+        if kind is str:
+            if len(value) > LONG and self.store.format > 1:
+                self.record.texts = texts = self.record.texts or TextDigests()
+                return {"$digest": texts.of(value)}
+        elif issubclass(kind, EntityBase):
+            self.links.append(number := self.number_of(value))
+            return {"$entity": number}
+        elif kind is Box:
+            self.links += entities_in(value.node.data)
+        elif issubclass(kind, Tracked) and self.store.format > 1:
+            node = node_of(value)
+            if len(node.data) > LARGE:
+                return {"$digest": [value.__class__.__name__, self._chunked(node)]}
         return Encoder.encode(self, value)
 
     def _chunked(self, node: Node) -> str:
@@ -239,7 +249,7 @@ class _HashingEncoder(Encoder):
             self.links = []
             encoded = self._all(items)
             through = store.links_through(objects_in(encoded))
-            links = [*entities_in(encoded), *self.links, *through]
+            links = [*self.links, *through]
             chunks.update(index, store.with_digests(to_json(encoded)), links)
         self.links = outer + chunks.links()
         return chunks.digest()

@@ -1,28 +1,39 @@
-"""Keeps checkpoints in a run file: each shares what has not changed, and old ones are thinned.
+"""Keeps checkpoints: each shares what has not changed, and old ones are thinned.
 
-A large checkpoint is cut into chunks where its content says so, and not at fixed offsets, so an
-insertion changes only the chunk that it falls in. A chunk is stored once.
+An entity's row serves every checkpoint from the one that wrote it until the one that replaced it.
+So a checkpoint writes only the entities that changed, and a restore reads each entity once.
+
+A large row, or the rest of a checkpoint, is cut into chunks where its content says so, and not at
+fixed offsets, so an insertion changes only the chunk that it falls in. A chunk is stored once.
 """
 
 import hashlib
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain, groupby, pairwise
 
 import msgspec
 
+from townsim import protocol as p
+from townsim.errors import StorageError
 from townsim.storage.database import Query, to_json
 from townsim.storage.file import RunFile
 
 CHUNKS_IN_USE = (
     "SELECT part.value FROM checkpoint_rows, "
     "json_each(json_array(json(entity_chunks), json(rest_chunks))) AS list, "
-    "json_each(list.value) AS part"
+    "json_each(list.value) AS part WHERE entry <= {entry} "
+    "UNION SELECT part.value FROM entity_rows, json_each(chunks) AS part "
+    "WHERE chunks IS NOT NULL AND entry <= {entry}"
 )
+"""A query for the chunks of the checkpoints up to an entry."""
+_LISTED = "(SELECT value FROM json_each(?))"
 
+_PAGE = 2_000
 _INLINE = 1 << 16
-"""Bytes. A smaller part stays in its checkpoint's row."""
+"""Bytes. A smaller part stays in its row."""
 _MIN_CHUNK, _MAX_CHUNK = 1 << 11, 1 << 17
 _BLOCK = 1 << 20
 _MULTIPLIER = int.from_bytes(hashlib.sha256(b"townsim").digest()) | 1
@@ -55,26 +66,82 @@ def _chunks(data: bytes, kind: bytes) -> Iterator[tuple[bytes, int, memoryview]]
         start = end
 
 
-def write(file: RunFile, entry: int, tick: int, whole: bool, entities: bytes, rest: bytes) -> None:
-    """Queue a checkpoint, with those of its chunks that the file lacks."""
-    lists: list[str | None] = [None, None]
-    if max(len(entities), len(rest)) > _INLINE:
-        known = dict(file.query("SELECT digest, id FROM chunks"))
-        next_id = max(known.values(), default=0) + 1
-        for at, (data, kind) in enumerate([(entities, b"t"), (rest, b"b")]):
-            if len(data) <= _INLINE:
-                continue
-            sent = _chunks_sent(file.query) if data is rest else {}
-            ids = []
-            for digest, _, content in _chunks(data, kind):
-                if digest not in known:
-                    known[digest], next_id = next_id, next_id + 1
-                    place = (None, *sent[digest]) if digest in sent else (content, None, None)
-                    file.put("chunks", (known[digest], digest, len(content), *place))
-                ids.append(known[digest])
-            lists[at] = to_json(ids)
-    inline = "" if lists[0] else entities.decode(), b"" if lists[1] else rest
-    file.put("checkpoint_rows", (entry, tick, whole, *inline, *lists))
+class _ChunkWriter:
+    """The writer of one checkpoint's large parts."""
+
+    def __init__(self, file: RunFile) -> None:
+        self.file = file
+        self._last = 0
+
+    @cached_property
+    def _known(self) -> dict[bytes, int]:
+        known = dict(self.file.query("SELECT digest, id FROM chunks"))
+        self._last = max(known.values(), default=0)
+        return known
+
+    def text(self, data: bytes) -> tuple[str, str | None]:
+        """Either the text itself, or the list of its chunks."""
+        return (data.decode(), None) if len(data) <= _INLINE else ("", self._put(data, b"t", {}))
+
+    def binary(self, data: bytes) -> tuple[bytes, str | None]:
+        if len(data) <= _INLINE:
+            return data, None
+        return b"", self._put(data, b"b", _chunks_sent(self.file.query))
+
+    def _put(self, data: bytes, kind: bytes, sent: dict[bytes, tuple[int, int]]) -> str:
+        known, ids = self._known, []
+        for digest, _, content in _chunks(data, kind):
+            if digest not in known:
+                known[digest] = self._last = self._last + 1
+                place = (None, *sent[digest]) if digest in sent else (content, None, None)
+                self.file.put("chunks", (self._last, digest, len(content), *place))
+            ids.append(known[digest])
+        return to_json(ids)
+
+
+def write(
+    file: RunFile, entry: int, tick: int, snapshot: p.Snapshot, pages: Iterable[p.Page]
+) -> None:
+    """Commit a checkpoint page by page. It exists only once the last is in the file."""
+    file.commit()  # the rows are compared with what the file has
+    chunks = _ChunkWriter(file)
+    for page in pages:
+        with file.now_or_never():
+            _put_page(file, entry, page, chunks)
+            if page.is_last:
+                objects, object_chunks = chunks.text(snapshot.entities)
+                rest, rest_chunks = chunks.binary(
+                    p.encode(msgspec.structs.replace(snapshot, entities=b""))
+                )
+                row = (entry, tick, snapshot.exact, objects, rest, object_chunks, rest_chunks)
+                file.put("checkpoint_rows", row)
+
+
+def _put_page(file: RunFile, entry: int, page: p.Page, chunks: _ChunkWriter) -> None:
+    select = "SELECT rowid, number, field, data, chunks FROM entity_rows WHERE +until IS NULL"
+    found = file.query(f"{select} AND number IN {_LISTED}", to_json(page.numbers))
+    ended, fresh = {row[1:3]: row for row in found}, []
+    for number, field, data in page.rows:
+        old = ended.get((number, field))
+        stored = chunks.text(data) if data else None
+        if old is not None and stored in (None, old[3:]):
+            del ended[number, field]
+        elif stored is None:
+            raise StorageError(f"{file.path} has lost the row of a field {field}.")
+        else:
+            fresh.append((number, field, entry, None, *stored))
+    if ids := [row[0] for row in ended.values()]:
+        file.run(f"UPDATE entity_rows SET until = ? WHERE rowid IN {_LISTED}", entry, to_json(ids))
+    file.put("entity_rows", *fresh)
+
+
+def newest(query: Query) -> int | None:
+    """The newest checkpoint's entry, unless a later one was begun or has been deleted."""
+    [(entry, written, replaced)] = query(
+        "SELECT max(entry), (SELECT entry FROM entity_rows ORDER BY rowid DESC LIMIT 1), "
+        "(SELECT max(until) FROM entity_rows WHERE until IS NOT NULL) FROM checkpoint_rows"
+    )
+    return int(entry) if entry is not None and entry >= max(written or 0, replaced or 0) else None
 
 
 def _chunks_sent(query: Query) -> dict[bytes, tuple[int, int]]:
@@ -96,11 +163,42 @@ def _message(query: Query, entry: int) -> bytes:
 
 
 def read(query: Query, entry: int) -> tuple[bytes, bytes]:
-    """A checkpoint's entities, and the rest of it."""
-    [(entities,)] = query("SELECT CAST(entities AS BLOB) FROM checkpoints WHERE entry = ?", entry)
-    [(rest, ids)] = query("SELECT rest, rest_chunks FROM checkpoint_rows WHERE entry = ?", entry)
+    """A checkpoint without its entities' rows: the tracked objects, and the rest."""
+    [(objects, object_chunks, rest, rest_chunks)] = query(
+        "SELECT CAST(entities AS BLOB), entity_chunks, rest, rest_chunks FROM checkpoint_rows "
+        "WHERE entry = ?",
+        entry,
+    )
+    return _joined(query, objects, object_chunks), _joined(query, rest, rest_chunks)
+
+
+def read_rows(query: Query, entry: int) -> Iterator[bytes]:
+    """A checkpoint's entities, as JSON lists of `SavedEntity` in the order of their numbers."""
+    select = (
+        "SELECT number, field, CAST(data AS BLOB), chunks FROM entity_rows "
+        "WHERE (number, field) > (?1, ?2) AND +entry <= ?3 AND coalesce(until > ?3, 1) "
+        f"ORDER BY number, field LIMIT {_PAGE}"
+    )
+    after = 0, ""
+    while rows := query(select, *after, entry):
+        yield _as_list(_joined(query, data, ids) for _, _, data, ids in rows)
+        after = rows[-1][:2]
+
+
+def read_entities(query: Query, entry: int) -> Iterator[p.SavedEntity]:
+    """A checkpoint's entities, and then its tracked objects."""
+    select = "SELECT CAST(entities AS BLOB), entity_chunks FROM checkpoint_rows WHERE entry = ?"
+    for rows in chain(read_rows(query, entry), [_joined(query, *query(select, entry)[0])]):
+        yield from msgspec.json.decode(rows, type=list[p.SavedEntity])
+
+
+def _as_list(rows: Iterable[bytes]) -> bytes:
+    return b"[%b]" % b",".join(rows)
+
+
+def _joined(query: Query, inline: bytes, ids: str | None) -> bytes:
     if ids is None:
-        return entities or b"", rest
+        return inline
     rows = query(
         "SELECT data, entry, start, size FROM json_each(?) AS part "
         "JOIN chunks ON chunks.id = part.value ORDER BY part.key",
@@ -109,8 +207,7 @@ def read(query: Query, entry: int) -> tuple[bytes, bytes]:
     if len(rows) != len(msgspec.json.decode(ids)):
         raise msgspec.DecodeError("a chunk is missing")
     messages = {x: memoryview(_message(query, x)) for x in {row[1] for row in rows} - {None}}
-    parts = (data or messages[x][start : start + size] for data, x, start, size in rows)
-    return entities or b"", b"".join(parts)
+    return b"".join(data or messages[x][start : start + size] for data, x, start, size in rows)
 
 
 def thin(file: RunFile, *, keeps_history: bool) -> None:
@@ -119,7 +216,6 @@ def thin(file: RunFile, *, keeps_history: bool) -> None:
     The latest two stay, and the latest two exact ones. With `keeps_history`, so do enough others
     that a fork from any tick runs only a small part of the journal again.
     """
-    file.commit()  # nothing is deleted unless the newest checkpoint is safe
     rows = file.query("SELECT entry, tick, whole FROM checkpoint_rows ORDER BY entry")
     ticks = {entry: tick for entry, tick, _ in rows}
     every, exact = list(ticks), [x for x, _, whole in rows if whole]
@@ -132,9 +228,16 @@ def thin(file: RunFile, *, keeps_history: bool) -> None:
             for _, run in groupby(entries, lambda entry: bisect_right(code, entry)):
                 kept.update(_spaced(list(run), every[-1], ticks))
     if gone := [entry for entry in every if entry not in kept]:
-        listed = "SELECT value FROM json_each(?)"
-        file.run(f"DELETE FROM checkpoint_rows WHERE entry IN ({listed})", to_json(gone))
-        file.run(f"DELETE FROM chunks WHERE id NOT IN ({CHUNKS_IN_USE})")
+        with file.now_or_never():
+            file.run(f"DELETE FROM checkpoint_rows WHERE entry IN {_LISTED}", to_json(gone))
+            file.run(
+                "DELETE FROM entity_rows WHERE until > ? AND NOT EXISTS (SELECT 1 FROM "
+                "checkpoint_rows WHERE entry >= entity_rows.entry AND entry < until)",
+                gone[0],
+            )
+            file.run(
+                f"DELETE FROM chunks WHERE id NOT IN ({CHUNKS_IN_USE.format(entry=every[-1])})"
+            )
 
 
 def _spaced(entries: Sequence[int], end: int, ticks: dict[int, int]) -> list[int]:
@@ -145,3 +248,27 @@ def _spaced(entries: Sequence[int], end: int, ticks: dict[int, int]) -> list[int
         if is_far and (following - kept[-1]) * _SPACING > end - following:
             kept.append(entry)
     return [*kept, entries[-1]]
+
+
+class RowsInMemory:
+    """The entities of the newest checkpoint and of the newest exact one, without a run file."""
+
+    def __init__(self) -> None:
+        self._newest: dict[int, dict[str, bytes]] = {}
+        self._replaced: dict[int, dict[str, bytes]] = {}
+        """The exact checkpoint's rows, for the entities that have changed since."""
+
+    def update(self, pages: list[p.Page], *, exact: bool) -> None:
+        for page in pages:
+            old = {number: self._newest.pop(number, {}) for number in page.numbers}
+            for number, field, data in page.rows:
+                self._newest.setdefault(number, {})[field] = data or old[number][field]
+            for number, rows in () if exact else old.items():
+                self._replaced.setdefault(number, rows)
+        if exact:
+            self._replaced = {}
+
+    def read(self, *, exact: bool) -> Iterator[bytes]:
+        rows = sorted((self._newest | self._replaced if exact else self._newest).items())
+        for at in range(0, len(rows), _PAGE):
+            yield _as_list(data for _, x in rows[at : at + _PAGE] for data in x.values())

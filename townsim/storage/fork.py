@@ -13,6 +13,7 @@ from townsim.storage.file import RunFile
 from townsim.storage.journal import JournalRecord, decode_effects, leaves_a_mark
 from townsim.util import PathLike
 
+_LAST_CHECKPOINT = "(SELECT max(entry) FROM checkpoint_rows WHERE entry <= :entry)"
 _KEPT = {
     "entry_rows": "number <= :entry",
     "pieces": "entry <= :entry",
@@ -23,7 +24,8 @@ _KEPT = {
     "memories": "entry <= :entry",
     "minds": "entry <= :entry",
     "checkpoint_rows": "entry <= :entry",
-    "chunks": f"id IN ({checkpoints.CHUNKS_IN_USE} WHERE entry <= :entry)",
+    "entity_rows": f"entry <= {_LAST_CHECKPOINT}",
+    "chunks": f"id IN ({checkpoints.CHUNKS_IN_USE.format(entry=_LAST_CHECKPOINT)})",
     "ticks": "tick <= :tick",
     "metrics": "tick <= :tick",
     "problems": "tick <= :tick",
@@ -101,6 +103,7 @@ def _copy(
         for table, condition in tables.items():
             rows = db.execute(f"SELECT * FROM {table} WHERE {condition} ORDER BY rowid", at)
             insert(table, rows, len(rows.description))
+        file.db.execute(f"UPDATE entity_rows SET until = NULL WHERE until > {_LAST_CHECKPOINT}", at)
         insert("spare_replies", db.execute(_LATER_REPLIES, at), 5)
         # What the parent's orchestrator did between later ticks is part of the parent's future.
         waiting = db.execute(

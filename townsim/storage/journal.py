@@ -24,10 +24,11 @@ log = logging.getLogger("townsim.runs")
 decode_effects = msgspec.json.Decoder(ChangeSet).decode
 
 MAX_ROW = 900_000_000
-"""Bytes in one entry or checkpoint. SQLite refuses a row of a gigabyte."""
+"""Bytes in one entry. SQLite refuses a row of a gigabyte."""
 IS_FUNCTION = f"x'{p.encode({'is_function': True})[1:].hex()}'"
 """An SQL literal that is in the message or the outcome of a routine's function."""
-_PAGE = 500
+_PAGE = 200
+_BATCH_CHANGES = 50_000
 _COLUMNS = "number, output, effects, outcome, message"
 _SETTLE = (
     "UPDATE calls_out SET result = x'' WHERE result IS NOT NULL "
@@ -56,13 +57,16 @@ class RecoveryPlan(NamedTuple):
     check: tuple[int, p.Digests] | None = None
     """A later checkpoint that is not exact, as its entry and its digests. If running the journal
     does not bring back its variables, this plan is given up for the one that restores it."""
+    rows: Callable[[], Iterable[bytes]] = tuple
+    """Reads the snapshot's entities, as JSON lists."""
 
 
 class _Checkpoint(NamedTuple):
-    """A snapshot, and the last entry before it."""
+    """A snapshot, the last entry before it, and the reader of its entities."""
 
     entry: int
     snapshot: p.Snapshot
+    rows: Callable[[], Iterable[bytes]]
 
 
 def _plans(
@@ -76,18 +80,37 @@ def _plans(
     """The plan of each exact checkpoint, and of the whole journal. The `newest` checkpoint, if it
     is not exact, stands in for the first of these where that fails or would repeat an effect.
     """
+
+    def plan(base: _Checkpoint | None) -> RecoveryPlan:
+        if base is None:
+            return RecoveryPlan(definitions, None, after(0))
+        return RecoveryPlan(
+            definitions, base.snapshot, after(base.entry), base.entry, rows=base.rows
+        )
+
     for at, base in enumerate(itertools.chain(exact, [None] * from_start)):
-        entry, snapshot = base or (0, None)
         later = newest() if at == 0 else None
-        if later is None or later.snapshot.exact:
-            yield RecoveryPlan(definitions, snapshot, after(entry), entry)
-            continue
-        # One of format 1 has no digests, and was always used.
-        if later.snapshot.digests is not None and not later.snapshot.effect:
-            check = later.entry, later.snapshot.digests
-            yield RecoveryPlan(definitions, snapshot, after(entry), entry, check)
-        yield RecoveryPlan(definitions, later.snapshot, after(later.entry), later.entry)
-        yield RecoveryPlan(definitions, snapshot, after(entry), entry)
+        if later is not None and not later.snapshot.exact:
+            # One of format 1 has no digests, and was always used.
+            if later.snapshot.digests is not None and not later.snapshot.effect:
+                yield plan(base)._replace(check=(later.entry, later.snapshot.digests))
+            yield plan(later)
+        yield plan(base)
+
+
+def in_batches(
+    records: Iterable[JournalRecord], most: int = 2_000
+) -> Iterator[list[JournalRecord]]:
+    """Batches to run again. One of large entries ends early, to bound its memory."""
+    batch, changes = [], 0
+    for record in records:
+        batch.append(record)
+        changes += len(record.outcome.effects.changes)
+        if len(batch) >= most or changes >= _BATCH_CHANGES:
+            yield batch
+            batch, changes = [], 0
+    if batch:
+        yield batch
 
 
 def leaves_a_mark(record: JournalRecord) -> bool:
@@ -114,6 +137,9 @@ class Journal:
         self._exact: _Checkpoint | None = None
         self._newest: _Checkpoint | None = None
         self._tail: list[JournalRecord] = []
+        self.saved_as_of: int | None = None
+        """The entry of the newest checkpoint, if the next may build on its rows."""
+        self._rows = checkpoints.RowsInMemory()
 
     def admit(self, encoded: bytes) -> None:
         """Refuse an entry that could not be kept."""
@@ -126,8 +152,11 @@ class Journal:
         """Entries that the block fails to store are dropped. Others wait for the next write."""
         return nullcontext()
 
-    def checkpoint(self, snapshot: p.Snapshot) -> None:
-        self._newest = _Checkpoint(self.last_number, snapshot)
+    def checkpoint(self, snapshot: p.Snapshot, pages: Iterable[p.Page]) -> None:
+        self._rows.update(list(pages), exact=snapshot.exact)
+        rows = partial(self._rows.read, exact=snapshot.exact)
+        self._newest = _Checkpoint(self.last_number, snapshot, rows)
+        self.saved_as_of = self.last_number
         if snapshot.exact:
             self._definitions.extend(x for x in self._tail if isinstance(x.entry, p.Define))
             self._exact, self._tail = self._newest, []
@@ -145,7 +174,7 @@ class Journal:
         )
         if base is not None:  # it was refused as not exact after all, and nothing older is left
             snapshot = msgspec.structs.replace(base.snapshot, exact=False)
-            yield RecoveryPlan(code, snapshot, tail, base.entry)
+            yield RecoveryPlan(code, snapshot, tail, base.entry, rows=base.rows)
 
     def note_session(self, name: str, ttl: float | None, last_used: float) -> None:
         """Store a session's lease. A journal in memory stores neither leases nor calls out."""
@@ -165,6 +194,7 @@ class Journal:
 
     def close(self) -> None:
         self._definitions, self._exact, self._newest, self._tail = [], None, None, []
+        self._rows = checkpoints.RowsInMemory()
 
 
 def row_of(record: JournalRecord, tick: int) -> tuple[Any, ...]:
@@ -327,7 +357,7 @@ def _read_checkpoint(query: Query, warn: Callable[[str], None], entry: int) -> _
     if snapshot.objects.python not in ("", p.PYTHON):
         warn(f"it holds bytecode of Python {snapshot.objects.python}")
         return None
-    return _Checkpoint(entry, snapshot)
+    return _Checkpoint(entry, snapshot, partial(checkpoints.read_rows, query, entry))
 
 
 def warn_of_checkpoint(cause: str) -> None:
@@ -358,6 +388,7 @@ class FileJournal(Journal):
         last = file.query("SELECT number, tick FROM entries ORDER BY number DESC LIMIT 1")
         self.last_number = last[0][0] if last else 0
         self.tick: int = last[0][1] if last else 0
+        self.saved_as_of = checkpoints.newest(file.query)
 
     def admit(self, encoded: bytes) -> None:
         if len(encoded) > MAX_ROW:
@@ -404,16 +435,10 @@ class FileJournal(Journal):
             self._pieces.forget()
             raise
 
-    def checkpoint(self, snapshot: p.Snapshot) -> None:
-        rest = p.encode(msgspec.structs.replace(snapshot, entities=b""))
-        if len(rest) + len(snapshot.entities) > MAX_ROW:
-            log.warning("The state is too large for a checkpoint, so a recovery will take longer.")
-            return
-        checkpoints.write(
-            self.file, self.last_number, self.tick, snapshot.exact, snapshot.entities, rest
-        )
+    def checkpoint(self, snapshot: p.Snapshot, pages: Iterable[p.Page]) -> None:
+        checkpoints.write(self.file, self.last_number, self.tick, snapshot, pages)
+        self.saved_as_of = self.last_number
         checkpoints.thin(self.file, keeps_history=self.simulation)
-        self.file.commit()
 
     def plans(self) -> Iterator[RecoveryPlan]:
         self.file.commit()

@@ -201,6 +201,18 @@ CREATE TABLE checkpoint_rows (
     rest_chunks TEXT
 );
 
+CREATE TABLE entity_rows (
+    number INTEGER NOT NULL,
+    field TEXT NOT NULL,
+    entry INTEGER NOT NULL,
+    until INTEGER,
+    data TEXT NOT NULL,
+    chunks TEXT,
+    UNIQUE (number, field, entry)
+);
+CREATE INDEX replaced_rows ON entity_rows (until) WHERE until IS NOT NULL;
+CREATE INDEX chunked_rows ON entity_rows (entry) WHERE chunks IS NOT NULL;
+
 CREATE TABLE chunks (
     id INTEGER PRIMARY KEY,
     digest BLOB NOT NULL,
@@ -277,12 +289,22 @@ END;
 
 CREATE VIEW checkpoints AS
 SELECT entry, tick, whole,
-    CASE WHEN entity_chunks IS NULL THEN entities ELSE (
+    '[' || ltrim(coalesce((
+        SELECT group_concat(text, ',') FROM (
+            SELECT CASE WHEN chunks IS NULL THEN data ELSE (
+                SELECT group_concat((SELECT data FROM chunks WHERE chunks.id = part.value), '')
+                FROM json_each(saved.chunks) AS part
+            ) END AS text
+            FROM entity_rows AS saved
+            WHERE saved.entry <= head.entry AND coalesce(until > head.entry, 1)
+            ORDER BY number, field
+        )
+    ), '') || iif(entities = '[]', '', ',') || substr(CASE WHEN entity_chunks IS NULL THEN entities ELSE (
         SELECT group_concat((SELECT data FROM chunks WHERE chunks.id = part.value), '')
         FROM json_each(entity_chunks) AS part
-    ) END AS entities,
+    ) END, 2), ',') AS entities,
     rest
-FROM checkpoint_rows;
+FROM checkpoint_rows AS head;
 
 CREATE TRIGGER delete_checkpoint INSTEAD OF DELETE ON checkpoints BEGIN
     DELETE FROM checkpoint_rows WHERE entry = old.entry;

@@ -1,7 +1,9 @@
 """`Feed`: the social network, which decides who comes online and what each is shown."""
 
+import math
 import random
 import statistics
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -12,6 +14,8 @@ from townsim.worlds.feed import ranking, rules
 from townsim.worlds.feed.user import Bot, Call, Item, Post, Share, User
 
 TRENDING = 20
+SAMPLE = 1000
+"""A feed with more users is measured and drawn from this many, and a tick visits few others."""
 CAMP_GAP, CAMP_SHARE = 2.0, 0.05
 """A camp has a twentieth of the users or more, with no wider gap than this between opinions."""
 _ACTS = ("posts", "likes", "reposts", "follows", "unfollows", "mutes")
@@ -45,7 +49,7 @@ class Feed(World):
     agent_helpers = ()
 
     users: list[User] = setting([])
-    follows: "nx.DiGraph[User]" = setting(nx.DiGraph())
+    top_activity: float = setting(0.0)
     online: list[User] = setting([])
     trending: list[Share] = setting([])
     latest: list[Post] = setting([])
@@ -74,7 +78,10 @@ class Feed(World):
             )
         else:
             ring = nx.complete_graph(agents)
-        self.follows = nx.relabel_nodes(ring.to_directed(), dict(enumerate(self.users)))
+        users = list(self.users)
+        for index, others in ring.adjacency():
+            users[index].follows = tuple(users[other] for other in others)
+        self.top_activity = max((user.activity for user in users), default=0.0)
         self._begin()
         self._prepare()
 
@@ -112,9 +119,13 @@ class Feed(World):
         self.users = users
 
     def _begin(self) -> None:
-        """Everyone has said what they think, so that the first feeds are not empty."""
-        for user in self.users:
-            user._share(user._write(rules.words_for(user.opinion), user.opinion, None))
+        """What happens before the first tick. The feed's opening posts wait until they matter."""
+
+    def _open(self, users: Iterable[User]) -> None:
+        """Everyone has said what they think at the start, so that the first feeds are not empty."""
+        for user in users:
+            if user.last_post is None:
+                user._share(user._write(rules.words_for(user.opinion), user.opinion, None), tick=0)
 
     def _count(self, act: str) -> int:
         self.counts[act] += 1
@@ -149,24 +160,45 @@ class Feed(World):
         feeds = self._feeds()
         count, total = self.shown
         for user, items in feeds.items():
-            user.feed, user.last_online = items, self.tick + 1
+            user.feed, user.last_online = tuple(items), self.tick + 1
             if not isinstance(user, Bot):
                 count += len(items)
                 total += sum(abs(item.post.opinion - user.opinion) for item in items)
         self.online, self.shown = list(feeds), (count, total)
 
     def _feeds(self) -> dict[User, list[Item]]:
-        online = [user for user in self.users if random.random() < user.activity]
+        online = self._come_online()
+        self._open(online)
+        self._open(other for user in online if not user.last_online for other in user.follows)
         if self.ranking == "chronological":
             return {user: ranking.chronological(user, self.feed_size) for user in online}
         trending = list(self.trending)
         return {user: ranking.ranked(user, self.feed_size, trending, self.tick) for user in online}
 
+    def _come_online(self) -> list[User]:
+        """Each user comes with the chance that is its activity.
+
+        Only a random share is asked, in which the chances are as much higher as the share is small.
+        """
+        users, count = self.users, len(self.users)
+        size = min(count, max(SAMPLE, math.ceil(self.top_activity * count)))
+        asked = [users[at] for at in sorted(random.sample(range(count), size))]
+        self.top_activity = max([self.top_activity, *(user.activity for user in asked)])
+        return [user for user in asked if random.random() * size / count < user.activity]
+
     def _opinions(self) -> dict[User, float]:
-        return {user: user.opinion for user in self.users if not isinstance(user, Bot)}
+        sample = self.users[:: math.ceil(len(self.users) / SAMPLE) or 1]
+        return {user: user.opinion for user in sample if not isinstance(user, Bot)}
+
+    def _network(self) -> dict[User, list[User]]:
+        """The first users, who are neighbours, and the follows among them."""
+        drawn = dict.fromkeys(self.users[:SAMPLE])
+        return {user: [other for other in user.follows if other in drawn] for user in drawn}
 
     def metrics(self) -> dict[str, float]:
         """The spread of opinions, and what the users have done.
+
+        Of over 1,000 users, `polarisation`, `camps` and `follow_gap` are those of an even sample.
 
         polarisation: The standard deviation of the opinions of the users who are not bots.
         camps: The groups of at least a twentieth of the users, with no gap over 2 between opinions.
@@ -181,9 +213,7 @@ class Feed(World):
         """
         opinions, (count, total) = self._opinions(), self.shown
         gaps = [
-            abs(own - other.opinion)
-            for user, own in opinions.items()
-            for other in self.follows[user]
+            abs(own - other.opinion) for user, own in opinions.items() for other in user.follows
         ]
         return {
             "polarisation": statistics.pstdev(opinions.values()) if opinions else 0.0,
@@ -196,7 +226,7 @@ class Feed(World):
     def scene(self) -> Scene:
         return Scene(
             headline=f"{self.topic} · {self.ranking} feed",
-            network=self.follows,
+            network=self._network(),
             colour="opinion",
             speech=[(post.author.name, post.text) for post in self.latest],
         )

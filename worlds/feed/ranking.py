@@ -38,7 +38,7 @@ def _candidates(reader: User, others: Iterable[Share]) -> list[tuple[int, Item]]
     ticks: dict[Post, int] = {}
     via: dict[Post, list[User]] = {}
     muted, since = set(reader.muted), reader.last_online
-    followees = [user for user in reader.world.follows.successors(reader) if user not in muted]
+    followees = [user for user in reader.follows if user not in muted]
     sources = [(None, reader.answers), (None, others), *((u, u.timeline) for u in followees)]
     for sharer, shares in sources:
         for tick, post in shares:

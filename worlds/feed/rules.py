@@ -53,7 +53,7 @@ def browsing(user: User, confidence: float) -> list[Call]:
 
 
 def _if_near(user: User, post: Post) -> list[tuple[float, partial[str]]]:
-    is_new = not user.world.follows.has_edge(user, post.author)
+    is_new = post.author not in user.follows
     return [
         (LIKE, partial(user.like, post.number)),
         (REPOST, partial(user.repost, post.number)),
@@ -62,7 +62,7 @@ def _if_near(user: User, post: Post) -> list[tuple[float, partial[str]]]:
 
 
 def _if_far(user: User, post: Post, opinion: float) -> list[tuple[float, partial[str]]]:
-    is_followed = user.world.follows.has_edge(user, post.author)
+    is_followed = post.author in user.follows
     return [
         (REPLY, partial(user.reply, post.number, words_for(opinion), round(opinion, 1))),
         (UNFOLLOW * is_followed, partial(user.unfollow, post.author)),

@@ -29,21 +29,21 @@ class Contagion(Feed):
     def _begin(self) -> None:
         first = random.choice(self.users)
         self.appeal = appeal = first._write(self.pledge, first.opinion, None)
-        self.online = [first, *self.follows[first]]
+        self.online = [first, *first.follows]
         for user in self.online:
             user._share(appeal)
         appeal.reposts = len(self.online) - 1
 
     def _feeds(self) -> dict[User, list[Item]]:
         assert self.appeal is not None
-        joined, follows = set(self.appeal.shared_by), self.follows
-        newly = [user for user in self.online if user in joined]
+        joined = set(self.appeal.shared_by)
+        newly = joined.intersection(self.online)
         if newly:
             self.last_spread = self.tick
         feeds = {}
-        for user in dict.fromkeys(x for new in newly for x in follows.predecessors(new)):
+        for user in self.users:
             if user not in joined and self.appeal.author not in user.muted:
-                via = tuple(x for x in follows[user] if x in joined and x not in user.muted)
+                via = tuple(x for x in user.follows if x in joined and x not in user.muted)
                 if any(x in newly for x in via):
                     feeds[user] = [Item(self.appeal, via)]
         return feeds
@@ -69,7 +69,7 @@ class Contagion(Feed):
         return {"reach": (self.appeal.reposts + 1) / len(self.users), "steps": self.last_spread}
 
     def scene(self) -> Scene:
-        return Scene(headline=self.pledge, network=self.follows, colour="has_shared")
+        return Scene(headline=self.pledge, network=self._network(), colour="has_shared")
 
 
 class Confidence(Feed):
@@ -81,6 +81,9 @@ class Confidence(Feed):
     confidence = 20.0
     bots = 0.0
     neighbours = 0
+
+    def _begin(self) -> None:
+        self._open(self.users)
 
     def _feeds(self) -> dict[User, list[Item]]:
         latest = {user: self._own_latest(user) for user in self.users}

@@ -56,21 +56,31 @@ def _authors(user: "User") -> "list[User]":
 
 
 def _follows(user: "User", viewer: "User") -> bool:
-    return user.world.follows.has_edge(viewer, user)
+    return user in viewer.follows
+
+
+def _latest(shares: tuple[Share, ...], share: Share) -> tuple[Share, ...]:
+    return (*shares, share)[-TIMELINE:]
+
+
+def _without(users: "tuple[User, ...]", user: "User") -> "tuple[User, ...]":
+    return tuple(other for other in users if other is not user)
 
 
 class User(Character):
+    # Tuples, since most users of a large feed never write to theirs, and an empty one is free.
     world: "Feed" = field(init=False)
     opinion: float = private()
-    feed: list[Item] = private(default=[])
-    timeline: list[Share] = private(default=[], visible_to=_follows)
-    muted: "set[User]" = private(default=set())
+    feed: tuple[Item, ...] = private(default=())
+    timeline: tuple[Share, ...] = private(default=(), visible_to=_follows)
+    muted: "tuple[User, ...]" = private(default=())
+    follows: "tuple[User, ...]" = private(default=(), hidden=True)
     about: str = private(default="", hidden=True)
     activity: float = private(default=1.0, hidden=True)
     last_online: int = private(default=0, hidden=True)
     last_post: Post | None = private(default=None, hidden=True)
     has_shared: bool = private(default=False, hidden=True)
-    answers: list[Share] = private(default=[], hidden=True)
+    answers: tuple[Share, ...] = private(default=(), hidden=True)
 
     @action(answers=True)
     def post(self, text: str, opinion: Opinion) -> str:
@@ -85,8 +95,7 @@ class User(Character):
         answered = self._in_feed(post)
         reply = self._write(text, opinion, answered.author)
         answered.replies += 1
-        answered.author.answers.append(Share(self.world.tick, reply))
-        del answered.author.answers[:-TIMELINE]
+        answered.author.answers = _latest(answered.author.answers, Share(self.world.tick, reply))
         self._share(reply)
         return f"You replied to {answered.author.name}."
 
@@ -116,17 +125,17 @@ class User(Character):
     def follow(self, user: "User") -> str:
         """See this user's posts from now on. It ends any muting."""
         self._check_other(user)
-        self.muted.discard(user)
-        if not self.world.follows.has_edge(self, user):
-            self.world.follows.add_edge(self, user)
+        self.muted = _without(self.muted, user)
+        if user not in self.follows:
+            self.follows += (user,)
             self.world._count("follows")
         return f"You follow {user.name}."
 
     @action(answers=True, options={"user": _authors})
     def unfollow(self, user: "User") -> str:
         """Stop following this user."""
-        if self.world.follows.has_edge(self, user):
-            self.world.follows.remove_edge(self, user)
+        if user in self.follows:
+            self.follows = _without(self.follows, user)
             self.world._count("unfollows")
         return f"You do not follow {user.name}."
 
@@ -135,7 +144,7 @@ class User(Character):
         """See nothing more that this user writes or reposts."""
         self._check_other(user)
         if user not in self.muted:
-            self.muted.add(user)
+            self.muted += (user,)
             self.world._count("mutes")
         return f"You muted {user.name}."
 
@@ -148,7 +157,7 @@ class User(Character):
     @view
     def following(self) -> "list[User]":
         """The users whom you follow."""
-        return list(self.world.follows.successors(self))
+        return list(self.follows)
 
     def _in_feed(self, number: int) -> Post:
         for item in self.feed:
@@ -173,11 +182,12 @@ class User(Character):
         )
         return self.last_post
 
-    def _share(self, post: Post) -> None:
+    def _share(self, post: Post, tick: int | None = None) -> None:
         post.shared_by.add(self)
         self.has_shared = True
-        self.timeline.append(Share(self.world.tick, post))
-        del self.timeline[:-TIMELINE]
+        self.timeline = _latest(
+            self.timeline, Share(self.world.tick if tick is None else tick, post)
+        )
 
     @view
     def instructions(self) -> str:
@@ -192,7 +202,7 @@ class User(Character):
     def _line(self, item: Item) -> str:
         post, via = item
         notes = [f"opinion {post.opinion:g}"]
-        if not self.world.follows.has_edge(self, post.author):
+        if post.author not in self.follows:
             notes.append("not followed")
         if post.reply_to is not None:
             notes.append(f"replying to {'you' if post.reply_to is self else post.reply_to.name}")

@@ -1,7 +1,7 @@
 """The agents of a simulation: a model and a conversation for each character."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -85,13 +85,21 @@ class Participants:
     def has_rounds(self) -> bool:
         return self.find([]).has_rounds
 
-    def find(self, only: list[str | int] | None) -> p.Players:
+    def find(self, only: list[str | int] | None, *, name_newcomers: bool = False) -> p.Players:
         """The characters with these sessions or numbers, or all."""
-        return value_of(self.client.ask(p.ListCharacters(only)), p.Players)
+        return value_of(self.client.ask(p.ListCharacters(only, name_newcomers)), p.Players)
 
     def players(self, *, retired_too: bool = False) -> list[p.Player]:
         players = self.find(None)
         return players.everyone + players.retired if retired_too else players.everyone
+
+    def check_models(self, recorded: Mapping[str, object]) -> None:
+        """Refuse a misspelt name among the models. Newcomers get their sessions' names too."""
+        players = self.find([*self.assignment.models], name_newcomers=True)
+        try:
+            self.assignment.check(players.everyone + players.retired, recorded)
+        except UsageError:  # listing a large world takes long
+            self.assignment.check(self.players(retired_too=True), recorded)
 
     def world(self) -> Participant | None:
         """What answers the prompts of `World.step()`. None if no model is named `world`."""

@@ -15,6 +15,7 @@ from townsim.kernel.describe.tools import AvailableActions, function_specs
 from townsim.kernel.executor import Executor, Work
 from townsim.kernel.sessions import SessionState, SessionTable
 from townsim.kernel.simulation.game_master import GameMaster, stepping
+from townsim.kernel.simulation.large_setup import leaving_parts
 from townsim.kernel.simulation.remembering import forming_memories
 from townsim.kernel.simulation.resting import reason_to_wake
 from townsim.kernel.simulation.roster import Roster
@@ -149,9 +150,9 @@ class WorldHooks:
         def work(txn: Transaction) -> Players:
             roster.update()
             groups = roster.living, roster.retired
-            if query.only is None:
+            if query.only is None or query.name_newcomers:
                 roster.name_newcomers()
-            else:
+            if query.only is not None:
                 asked = (sessions.reserved.get(x) if isinstance(x, str) else x for x in query.only)
                 known = {number for number in asked if number in sessions.names}
                 groups = roster.living & known, roster.retired & known
@@ -291,7 +292,8 @@ class WorldHooks:
         def work(txn: Transaction) -> None:
             if self.store.world is not None:
                 raise UsageError("this runtime already has a World.")
-            make(txn).setup(agents)
+            with leaving_parts(txn):
+                make(txn).setup(agents)
             # Or a misspelt annotation would only make every cell fail.
             for cls in dict.fromkeys(type(record.entity) for record in txn.created):
                 for action in (*schema_of(cls).actions.values(), *schema_of(cls).views.values()):

@@ -56,6 +56,7 @@ class Roster:
         for record in self.census.records(self._unnamed):
             if record.number not in sessions.names:
                 name = valid_text(record.label)
+                self.store.note_unsaved(record.number)
                 sessions.reserve(
                     f"{name}#{record.number}" if sessions.is_taken(name) else name, record.number
                 )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from enum import Enum
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -32,11 +33,14 @@ class _Layer:
         """By a name of each entity's own."""
         self.changes: Values | None = None
         """Those that changed since the last tick ended, with None for one that has gone."""
-        self._changed = census.watch()
         self._field: str | None = None
         self._names: dict[int, str] = {}
         self._taken: set[str] = set()
         self._has_namesakes = False
+
+    @cached_property
+    def _changed(self) -> set[int]:
+        return self.census.watch()
 
     def draw(self, field: str) -> Values:
         is_known, self._field = field == self._field, None  # until all has gone well
@@ -115,11 +119,31 @@ class SceneBuilder:
             plain = replace(plain, positions=self._draw("positions", "pos"))
         if scene.network is not None:
             plain = replace(plain, network=_ties(scene.network))
-        if plain.colour:
+        if plain.colour and (sample := self._sample(scene, plain)):
+            named = (
+                x for x in sample if plain.colour in record_of(x).values and not has_retired(x)
+            )
+            values = {valid_text(_name(x)): _shade(getattr(x, plain.colour)) for x in named}
+            plain = replace(plain, values=values)
+            if not values:
+                self._check_colour(scene.colour)
+        elif plain.colour:
             plain = replace(plain, values=self._draw("values", plain.colour))
             if not plain.values:
                 self._check_colour(scene.colour)
         return plain
+
+    def _sample(self, scene: Scene, plain: Scene) -> list[Character]:
+        """The characters that a scene lists, if it shows no others, and those are very many."""
+        shown = {*(plain.network or ()), *(plain.positions or ())}
+        others = sum(
+            len(x) for cls, x in self.census.by_class.items() if issubclass(cls, Character)
+        )
+        if scene.grid is not None or scene.people or others <= len(shown) + LARGE:
+            return []
+        listed = chain(scene.positions or (), () if scene.network is None else scene.network)
+        found = {_name(x): x for x in listed if isinstance(x, Character)}
+        return list(found.values()) if found.keys() >= shown else []
 
     def _draw(self, part: str, field: str) -> Values:
         self._drawn.append(part)
