@@ -10,7 +10,6 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from townsim import protocol as p
 from townsim.agents.agent import Agent
 from townsim.agents.conversation import AgentConfig
 from townsim.agents.events import Answer, CellRan, Replied, Stopped
@@ -162,14 +161,7 @@ class _Rollout:
         """A digest of every prompt so far, and of the entities."""
         asked = [request for request, _ in (*self.calls, *self.model.waiting)]
         digest = hashlib.blake2b(repr(asked).encode(), digest_size=16)
-        client = client_of(self.runtime)
-        with client.engine.lock:
-            if not client.waiting_cells and isinstance(
-                saved := client.ask(p.Save()).value, p.Snapshot
-            ):
-                for page in client.engine.pages():
-                    digest.update(b"".join(row.data for row in page.rows))
-                digest.update(saved.entities)
+        digest.update(client_of(self.runtime).saved_entities())
         return digest.hexdigest()
 
     def close(self) -> None:

@@ -10,7 +10,11 @@ import numpy
 import pytest
 from growing_worlds import Egg, Ledger
 
-from townsim import Run, Runtime, Simulation
+from townsim import Run, Runtime, Simulation, World
+from townsim.errors import StorageError
+from townsim.kernel import checkpoint, saved_entities
+from townsim.protocol import PeekMetrics
+from townsim.storage import checkpoints
 
 
 def sql(path, statement):
@@ -91,3 +95,98 @@ def test_a_missing_chunk_is_named_and_the_journal_is_used(caplog):
     with Runtime("inline", path="a.db") as rt:
         assert rt.retrieve("data") == data
     assert "a chunk is missing" in caplog.text
+
+
+class Nest(World):
+    eggs: list[Egg] = []
+    spare: Egg | None = None
+
+    def setup(self, agents):
+        self.eggs = [Egg() for _ in range(agents)]
+
+    def step(self):
+        random.choice(self.eggs).yolk = f"laid in {self.tick}"
+        self.spare = Egg(yolk="spare")
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    """A world of 600 then counts as large, on `inline`."""
+    monkeypatch.setattr(saved_entities, "_PAGE_ENTITIES", 100)
+    monkeypatch.setattr(checkpoints, "_PAGE", 70)
+    monkeypatch.setattr(checkpoint, "_ALWAYS_WALKED", 0)
+
+
+def test_a_checkpoint_encodes_and_writes_only_what_changed(small_pages, monkeypatch, caplog):
+    with Simulation(Nest, agents=600, out="a.db", backend="inline") as sim:
+        hashes = run(sim, 1)
+    encoded, to_json = [], saved_entities.to_json
+    monkeypatch.setattr(saved_entities, "to_json", lambda x: encoded.append(x) or to_json(x))
+    with Simulation.resume("a.db", backend="inline") as sim:
+        sim.runtime._client.engine.automatic_checkpoints = False
+        hashes |= run(sim, 3)
+    assert [row.kind.rpartition(":")[2] for row in encoded] == ["Nest", "Egg", "Egg"] * 3
+    assert sql("a.db", "SELECT count(*) FROM entity_rows WHERE field = 'eggs'") == [(1,)]
+    assert len(Run("a.db").state(3)[0]["eggs"]) == 600
+    with Simulation.fork("a.db", 3, out="b.db", backend="inline") as fork:
+        encoded.clear()
+        assert run(fork, 1) == {4: hashes[4]} and len(encoded) == 3
+    with Simulation.resume("b.db", backend="inline") as again:
+        assert again.runtime._client.ask(PeekMetrics()).value.state_hash == hashes[4]
+    assert not caplog.messages
+
+
+def test_a_checkpoint_that_breaks_off_spoils_no_other(small_pages, monkeypatch, caplog):
+    def put_page(file, entry, page, chunks, real=checkpoints._put_page):
+        if page.is_last:
+            raise StorageError("the disk is full")
+        real(file, entry, page, chunks)
+
+    with Simulation(Nest, agents=600, out="a.db", backend="inline") as sim:
+        run(sim, 1)
+        sim.runtime.execute("for egg in nest.eggs: egg.yolk = 'broken'")
+        with monkeypatch.context() as patch:
+            patch.setattr(checkpoints, "_put_page", put_page)
+            sim.runtime._client.checkpoint()
+        sim.runtime.execute("for egg in nest.eggs[:300]: egg.yolk = ''")
+        hashes = run(sim, 2)
+    assert caplog.messages == ["No checkpoint could be made: the disk is full"]
+    for tick in (1, 2):
+        with Simulation.fork("a.db", tick, out=f"{tick}.db", backend="inline") as fork:
+            assert fork.run(1).state_hash == hashes[tick + 1]
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("lost", "cause"), [("number = 9", "601 of its 602 entities"), ("field != ''", "large field")]
+)
+def test_a_missing_row_is_named_and_the_journal_is_used(lost, cause, caplog):
+    with Simulation(Nest, agents=600, out="a.db", backend="inline") as sim:
+        sim.runtime._client.engine.automatic_checkpoints = False
+        hashes = run(sim, 1)
+    sql("a.db", f"DELETE FROM entity_rows WHERE {lost}")
+    with Simulation.resume("a.db", backend="inline") as sim:
+        assert sim.runtime._client.ask(PeekMetrics()).value.state_hash == hashes[1]
+        run(sim, 1)
+    assert cause in caplog.text
+    caplog.clear()
+    Simulation.resume("a.db", backend="inline").close()
+    assert not caplog.messages
+
+
+def test_without_a_file_an_inexact_checkpoint_leaves_the_exact_ones_rows_alone(caplog):
+    with Runtime("process") as rt:
+        rt.inject("nest", Nest(eggs=[Egg(yolk="a") for _ in range(600)]))
+        for code in (
+            "pass",
+            "nest.eggs[0].yolk += 'b'",
+            "x = (n for n in 'cd')",
+            "del nest.eggs[1]",
+        ):
+            assert rt.execute(f"{code}; nest.eggs[2].yolk += '!'").ok
+            rt._client.checkpoint()
+        rt._client.engine.backend._kernel.process.kill()
+        rt._client.engine.backend._kernel.process.wait()
+        shown = rt.execute("len(nest.eggs), [egg.yolk for egg in nest.eggs[:3]], next(x)").output
+    assert shown == "(599, ['ab', 'a!!!', 'a!'], 'c')\n"
+    assert not caplog.messages

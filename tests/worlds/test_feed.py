@@ -158,3 +158,21 @@ def test_a_misspelt_ranking_in_mid_run_is_refused():
         sim.at(1, "feed.ranking = 'rankd'")
         with pytest.raises(TownsimError, match="ranking must be chronological or ranked"):
             sim.run(1)
+
+
+def test_a_large_feed_visits_and_draws_a_sample_and_each_user_keeps_its_own_rate(monkeypatch):
+    monkeypatch.setattr("townsim.worlds.feed.feed.SAMPLE", 20)
+    monkeypatch.setattr("townsim.kernel.simulation.scenes.LARGE", 20)
+    personas = [{"activity": 0.1 * (index % 2)} for index in range(400)]
+    reports = []
+    with simulation(agents=400, personas=personas, bots=0.0) as sim:
+        unopened = sum(row["last_post"] is None for row in Run(sim.path).panel("last_post"))
+        sim.run(10, on_tick=reports.append)
+    run = Run(sim.path)
+    rates = {row["agent"]: row["activity"] for row in run.panel("activity", ticks=[0])}
+    online = [each["author"] for each in run.observations()]
+    assert 160 < len(online) < 240 and {rates[name] for name in online} == {0.1}
+    assert unopened > 150
+    assert sum(x["field"] == "activity" and x["entity"] != "feed" for x in run.reads(5)) == 40
+    scene = reports[-1].scene
+    assert len(scene.network) == 20 and scene.values.keys() == scene.network.keys()

@@ -140,6 +140,15 @@ class KernelClient:
         if self.last_number - self.engine.checkpointed >= after:
             self.engine.checkpoint()
 
+    def saved_entities(self) -> bytes:
+        """The entities and tracked objects as a checkpoint has them. Empty while a cell waits."""
+        with self.engine.lock:
+            snapshot = None if self.waiting_cells else self.ask(p.Save()).value
+            if not isinstance(snapshot, p.Snapshot):
+                return b""
+            rows = (row.data for page in self.engine.pages() for row in page.rows)
+            return b"".join([*rows, snapshot.entities])
+
     def bridge(self, bridge: Bridge, *, named: bool = True) -> None:
         """Serve calls to a bridge. Unless it is `named`, only the kernel's helpers can call it."""
         if named:

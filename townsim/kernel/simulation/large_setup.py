@@ -1,7 +1,8 @@
 """Records a setup that makes very many entities in parts, so that no message holds all of it.
 
-The setup's own entry has the changes to the first entities. Each later `Setup` entry changes
-nothing, and has the fields of some of the others as its changes.
+The setup's own entry has the changes to the first entities, and to those that hold plain objects,
+since it defines these. Each later `Setup` entry changes nothing, and has the fields of some of the
+other entities as its changes.
 """
 
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from contextlib import contextmanager
 from townsim import protocol as p
 from townsim.state.changes import ChangeSet, FieldChange
 from townsim.state.codec.encoding import Encoder
+from townsim.state.containers.places import node_in
 from townsim.state.permissions.rights import WORLD
-from townsim.state.records import EntityBase, Writer, record_of
+from townsim.state.records import Box, EntityBase, Writer, record_of
 from townsim.state.store import Store
 from townsim.state.transaction import Transaction
 
@@ -37,9 +39,18 @@ def leaving_parts(txn: Transaction) -> Iterator[None]:
     finally:
         store.unlogged_from = None
     txn.settle()
-    if store.format > 1:
-        for key in [key for key in txn.touched if key[0].number >= FIRST_IN_PARTS]:
-            del txn.touched[key]
+    if store.format == 1 or store.next_number <= FIRST_IN_PARTS:
+        return
+    for key in [key for key in txn.touched if key[0].number >= FIRST_IN_PARTS]:
+        del txn.touched[key]
+    for record in txn.created if store.objects.is_used else ():
+        if record.number >= FIRST_IN_PARTS and any(map(_holds_objects, record.values.values())):
+            for name in list(record.values):
+                txn.assign(record, name, record.values.pop(name))
+
+
+def _holds_objects(value: object) -> bool:
+    return type(value) is Box or ((node := node_in(value)) is not None and node.boxed)
 
 
 def record_part(store: Store, entry: int, part: tuple[int, int]) -> ChangeSet:
@@ -53,6 +64,8 @@ def record_part(store: Store, entry: int, part: tuple[int, int]) -> ChangeSet:
 
     encode, writer = Encoder(store.catalog, number_of).encode, Writer(entry, WORLD.name)
     for record in filter(None, map(store.records.get, range(*part))):
+        if record.writers:
+            continue
         number, private = number_of(record.entity), record.private
         created[number] = store.catalog.name_of(type(record.entity)) or record.kind
         changes += [
