@@ -6,11 +6,11 @@ import itertools
 import sys
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 from functools import partial
 from operator import attrgetter
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from townsim.kernel.sessions import SessionState, SessionTable
 from townsim.state.actions import Action, signature_text
@@ -36,7 +36,7 @@ _MAX_DEPTH = 2
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 
 
-_number = attrgetter("number")
+_number, _entity = attrgetter("number"), attrgetter("entity")
 
 
 class Describer:
@@ -48,7 +48,7 @@ class Describer:
         self._census = Census(store, public=True)
         self._changed = self._census.watch()
         self._public: dict[type, list[Record]] = {}
-        self._types: dict[object, str] = {}
+        self._facts: dict[object, ClassFacts] = {}
 
     def public(self) -> dict[type, list[Record]]:
         """The entities that public fields lead to from the shared names, by class."""
@@ -76,49 +76,70 @@ class Describer:
 
     def own(self, session: SessionState) -> list[Record]:
         """The entities that the session was given, and those in its character's own fields."""
-        given = (session.namespace.get(name) for name in session.descriptions)
-        values: list[Any] = [session.rights.me, *given]
-        records = [record_of(value) for value in values if is_entity(value)]
-        records = [record for record in records if record.store and not record.undone]
-        if session.rights.me is not None:
-            records.extend(own_links(self.store, session.rights.me))
+        me = session.rights.me
+        values: list[Any] = [me, *map(session.namespace.get, session.descriptions)]
+        given = map(record_of, filter(is_entity, values))
+        records = [record for record in given if record.store and not record.undone]
+        if me is not None:
+            records += own_links(self.store, me)
         return list(dict.fromkeys(records))
 
-    def _entity_classes(self, session: SessionState) -> tuple[type, ...]:
-        me = session.rights.me
-        own = dict.fromkeys(shown_class(type(record.entity)) for record in self.own(session))
-        return (*([] if me is None else [type(me)]), *self.public(), *own)
+    def of_classes(self, session: SessionState, own: list[Record]) -> "ClassFacts":
+        """The facts on the classes that a session meets, as of the latest call of `public`."""
+        me, trusted = session.rights.me, session.rights.trusted
+        mine = None if me is None else type(me)
+        classes = tuple(dict.fromkeys(map(type, map(_entity, own))))
+        key = (mine, trusted, tuple(self._public), classes)
+        if (facts := self._facts.get(key)) is None:
+            met = (*([mine] if mine else []), *self._public, *map(shown_class, classes))
+            facts = self._facts[key] = _facts_of(met, classes, mine, sees_all=trusted)
+        return facts
 
     def classes(self, session: SessionState) -> dict[str, type]:
         """The classes that the session's reference shows, by name."""
-        me = session.rights.me
-        shown = _with_related(self._entity_classes(session), None if me is None else type(me))
+        self.public()
+        shown = self.of_classes(session, self.own(session)).shown
         return {cls.__name__: cls for cls in reversed(shown)}
 
-    def reference(self, session: SessionState) -> str:
+    def reference(self, session: SessionState, classes: "ClassFacts") -> str:
         shared, me = self.sessions.shared, session.rights.me
         lines = [name_line("me", me, "you")] if me is not None else []
-        aliased = sum(value is self.store.world for value in shared.values()) > 1
+        aliased = "world" in shared and sum(x is self.store.world for x in shared.values()) > 1
         for name, value in shared.items():
             if name not in session.descriptions and not (name == "world" and aliased):
                 lines.append(name_line(name, value, self.sessions.descriptions[name]))
-        lines.extend(
-            name_line(name, session.namespace[name], description)
-            for name, description in session.descriptions.items()
-            if name in session.namespace and not (name == "me" and me is not None)
-        )
-        lines.extend(self.sessions.skill_registry.prompt_lines(session.name, session.plays))
-        mine = None if me is None else type(me)
-        classes = self._entity_classes(session)
-        key = (classes, mine, session.rights.trusted)
-        if key not in self._types:
-            self._types[key] = "\n".join(
-                _entity_text(cls, mine=cls is mine, sees_all=session.rights.trusted)
-                if issubclass(cls, EntityBase)
-                else _value_type_text(cls)
-                for cls in _with_related(classes, mine)
-            )
-        return "\n".join(filter(None, ["\n".join(lines), self._types[key]]))
+        for name, description in session.descriptions.items():
+            if name in session.namespace and not (name == "me" and me is not None):
+                lines.append(name_line(name, session.namespace[name], description))
+        if self.sessions.skill_registry.offers:
+            lines += self.sessions.skill_registry.prompt_lines(session.name, session.plays)
+        return "\n".join(filter(None, ["\n".join(lines), classes.text]))
+
+
+class ClassFacts(NamedTuple):
+    """What follows from the classes that a session meets, and so is the same for many sessions."""
+
+    shown: list[type]
+    text: str
+    has_conditions: bool
+    """False if none of them has a conditional action, or can reveal an entity that has one."""
+
+
+def _facts_of(
+    met: Sequence[type], own: Sequence[type], mine: type | None, *, sees_all: bool
+) -> ClassFacts:
+    shown = _with_related(met, mine)
+    text = "\n".join(
+        _entity_text(cls, mine=cls is mine, sees_all=sees_all)
+        if issubclass(cls, EntityBase)
+        else _value_type_text(cls)
+        for cls in shown
+    )
+    has_conditions = any(
+        schema.opened or schema.views or any(action.when for action in schema.actions.values())
+        for schema in map(schema_of, (*met, *own))
+    )
+    return ClassFacts(shown, text, has_conditions)
 
 
 # Lines for names and classes
@@ -127,7 +148,7 @@ class Describer:
 def name_line(name: str, value: Any, description: str) -> str:
     description = " ".join(description.split())
     if is_entity(value) and not callable(value):
-        return commented(f"{name}: {type(value).__name__}", description)
+        return f"{name}: {type(value).__name__}{description and '  # '}{description}"
     if isinstance(value, Unchanging):
         return "\n".join(commented(*line) for line in value.prompt_lines(name))
     if isinstance(value, type) and issubclass(value, Enum) and name == value.__name__:

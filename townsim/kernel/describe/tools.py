@@ -50,9 +50,14 @@ class AvailableActions:
         self.public = describer.public()
         self.own = describer.own(session)
         self._rights = session.rights
-        self.names = {id(v): k for k, v in reversed(describer.sessions.shared.items())}
+        self.classes = describer.of_classes(session, self.own)
+        self._shared = describer.sessions.shared
         self.me = session.rights.me
         self.txn = txn
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        return {id(value): name for name, value in reversed(self._shared.items())}
 
     @cached_property
     def revealed(self) -> list[Record]:
@@ -77,6 +82,8 @@ class AvailableActions:
 
     def conditional_lines(self) -> list[str]:
         """One line for each conditional action that is possible now."""
+        if not self.classes.has_conditions:
+            return []
         owners: dict[tuple[Action, str], list[str]] = {}
         for record, action in self._actions():
             if not (action.when and action.is_open(self.txn, record.entity)):

@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Mapping
 from enum import Enum
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -41,6 +42,7 @@ from townsim.util import signature_of
 
 MAX_TEXT = 100_000
 """Characters that `observe()`, `instructions()` or `routine()` may return."""
+_is_prompt = partial(type.__instancecheck__, Prompt)
 
 
 class WorldHooks:
@@ -205,7 +207,8 @@ class WorldHooks:
                     ) + function_specs(self.sessions, session)
                     prompt_context.watchable = _watchable(self.store.world)
                 if interface not in ("choice", "tools"):
-                    prompt_context.reference = valid_text(self.describer.reference(session))
+                    reference = self.describer.reference(session, available.classes)
+                    prompt_context.reference = valid_text(reference)
                     prompt_context.access = self.sessions.enforcer.summary()
                     prompt_context.openings = available.conditional_lines()
             return prompt_context
@@ -254,10 +257,10 @@ class WorldHooks:
 
     def _prompt(self, me: Any) -> dict[str, str]:
         """The texts of the `Prompt` that the character holds, or else the world."""
-        for holder in (x for x in (me, self.store.world) if x is not None):
-            for value in record_of(holder).values.values():
-                if isinstance(value, Prompt):
-                    return {name: valid_text(text) for name, text in vars(value).items()}
+        for holder in (me, self.store.world):
+            values = () if holder is None else record_of(holder).values.values()
+            for prompt in filter(_is_prompt, values):
+                return {name: valid_text(text) for name, text in vars(prompt).items()}
         return {}
 
     def measure(self, *, ends_tick: bool = False) -> Outcome:
