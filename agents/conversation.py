@@ -29,7 +29,7 @@ from townsim.agents.interfaces import (
 )
 from townsim.agents.memory import REFLECTION_IMPORTANCE, Memories, Memory, Remembered
 from townsim.agents.models.base import Message, Reply, Request, guessed_tokens
-from townsim.agents.parsing import prose_of
+from townsim.agents.parsing import current_parser, prose_of
 from townsim.agents.prompts import with_notes
 from townsim.errors import ContextOverflow, ModelError, ModelUnavailable, UsageError
 from townsim.protocol.images import Image
@@ -237,8 +237,8 @@ class Conversation:
     def prompt_limit(self) -> float:
         """The most tokens, as estimated here, that a request may have."""
         state = self.state
-        window = min(filter(None, [state.context or self.config.context, state.window]))
-        return window * PROMPT_SHARE / state.scale
+        window = state.context or self.config.context
+        return min(window, state.window or window) * PROMPT_SHARE / state.scale
 
     def cell(self, decision: Decision, *, scheduled: bool, sealed: bool) -> p.Cell:
         fresh = self.interface == "stateless"
@@ -266,7 +266,8 @@ class Conversation:
         self.tell(prompts.observation(tick, prompt_context, self.recalled(tick, prompt_context)))
 
     def recalled(self, tick: int, prompt_context: p.PromptContext) -> list[Remembered]:
-        if "memory" not in prompt_context.helpers:
+        has_any = self.memories.items or prompt_context.memories
+        if not has_any or "memory" not in prompt_context.helpers:
             return []
         told = [message.content for message in self.history] if prompt_context.span else []
         return self.memories.to_show(
@@ -321,7 +322,9 @@ class Conversation:
         return self._request(self._step(prompt_context, answer))
 
     def _step(self, prompt_context: p.PromptContext, answer: dict[str, Any] | None) -> PromptStep:
-        return PromptStep(self.interface, with_notes(prompt_context, self.config.notes), answer)
+        config = self.config
+        noted = with_notes(prompt_context, config.notes)
+        return PromptStep(self.interface, noted, config.instructions, answer)
 
     def _request(self, step: PromptStep) -> Request:
         system, _, news = self._system_for(step)
@@ -331,7 +334,7 @@ class Conversation:
             schema=step.schema(),
             tools=step.tools(),
             agent=self.name,
-            purpose=self.interface,
+            purpose=step.interface,
         )
 
     def _system_for(self, step: PromptStep) -> tuple[str, dict[str, str], str]:
@@ -340,8 +343,7 @@ class Conversation:
         A server's cache needs each request to be a prefix of the next. So when names change, the
         system message stays as it was until the history is compacted.
         """
-        parts, told = step.system(self.config.instructions), self.state.changed_entries
-        text = parts.text
+        parts, text, told = step.system, step.system_text, self.state.changed_entries
         if not self.history or (text == self.system and not told):
             return text, {}, ""
         if (earlier := parts.as_in(self.system)) is None:
@@ -363,24 +365,25 @@ class Conversation:
     ) -> Decision:
         """Ask the model, and add the exchange to the history. `answer` is a result's schema."""
         step, state = self._step(prompt_context, answer), self.state
-        if "memory" in prompt_context.helpers:
+        if self.config.memory.reflect_after and "memory" in prompt_context.helpers:
             await self._reflect(call, prompt_context, tick)
         request, reply = await self._ask(call, step)
-        guess = guessed_tokens(request)
         if reply.usage.prompt_tokens and not reply.usage.estimated:
+            guess = guessed_tokens(request)
             # Never below our guess: a server that cuts prompts short counts too few.
             state.scale = round(min(max(reply.usage.prompt_tokens / guess, 1.0), 3.0), 2)
         state.window = reply.window
         decision = step.read(reply, words, or_code=state.stepped_down)
         if reply.provider_data and decision.said.tool_calls == reply.tool_calls:
             said = replace(decision.said, provider_data=reply.provider_data)
-            decision = replace(decision, said=said)
+            decision = msgspec.structs.replace(decision, said=said)
         system, state.changed_entries, _ = self._system_for(step)
         if system != self.system:
             self.system, state.system = system, None
         self.history = (*request.messages[1:], decision.said)
         state.pending, state.returned, self.pending_images = (), "", ()
-        self.tell(decision.note, decision.problem)
+        if decision.note or decision.problem:
+            self.tell(decision.note, decision.problem)
         return decision
 
     async def _ask(self, call: Call, step: PromptStep) -> tuple[Request, Reply]:
@@ -388,7 +391,10 @@ class Conversation:
         before, untouched = (self.history, state.context), (state.pending, state.returned)
         suspected, images = False, self.pending_images
         while True:
-            request = await self._fitted(call, step)
+            request = self._request(step)
+            if self.history and guessed_tokens(request) > self.prompt_limit:
+                request = await self._compacted(call, step, request)
+            current_parser.set(step.parser)
             try:
                 return request, await call(request)
             except ContextOverflow as overflow:
@@ -405,14 +411,12 @@ class Conversation:
                     state.pending, state.returned = untouched
                     self.pending_images = images
                 raise
+            finally:
+                current_parser.set(None)
 
-    async def _fitted(self, call: Call, step: PromptStep) -> Request:
-        """The request, after any compaction of the history that the window needs."""
-        request, limit = self._request(step), self.prompt_limit
-        size = guessed_tokens(request)
-        if size <= limit or not self.history:
-            return request
-        room = limit - (size - tokens_in(self.history))
+    async def _compacted(self, call: Call, step: PromptStep, request: Request) -> Request:
+        """In place of a request that is too large for the window, one with a shorter history."""
+        room = self.prompt_limit - (guessed_tokens(request) - tokens_in(self.history))
         shorter, enough = without_old_outputs(self.history, room, self.task_images)
         if enough:
             self.history = shorter

@@ -6,13 +6,16 @@ Each interface turns a reply into a `Decision`, whose code runs as one cell.
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Literal, get_args
+
+import msgspec
+from msgspec.structs import replace
 
 from townsim.agents import prompts
 from townsim.agents.menu import LIMITS_HEADING, MENU_HEADING, NO_LIMITS, WAIT, BadChoice, Menu
 from townsim.agents.models.base import Message, Reply
-from townsim.agents.parsing import is_pass, parse_code, parse_json, prose_of
+from townsim.agents.parsing import Parsed, ReplyParser, is_pass, parse_code, prose_of
 from townsim.protocol import PromptContext
 from townsim.state.codec.encoding import valid_text
 from townsim.state.prompt import filled
@@ -29,15 +32,14 @@ def check_interface(interface: str) -> None:
     check_choice("an interface", interface, get_args(Interface))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Decision:
+class Decision(msgspec.Struct, frozen=True, kw_only=True):
     """What a reply amounts to: code to run, a problem, or with neither an answer in prose."""
 
     reply: Reply
     said: Message
     """The reply as the conversation keeps it."""
     code: str | None = None
-    targets: dict[str, int] = field(default_factory=dict)
+    targets: dict[str, int] = {}
     text: str = ""
     reasoning: str = ""
     note: str = ""
@@ -48,14 +50,21 @@ class PromptStep:
     """One step in one interface: the parts of its request, and the reading of its reply."""
 
     def __init__(
-        self, interface: str, prompt_context: PromptContext, answer: dict[str, Any] | None
+        self,
+        interface: str,
+        prompt_context: PromptContext,
+        instructions: str,
+        answer: dict[str, Any] | None,
     ) -> None:
         self.interface = interface
         self.prompt_context = prompt_context
-        self.menu = Menu(prompt_context, answer) if interface in ("choice", "tools") else None
-
-    def system(self, instructions: str) -> prompts.SystemPrompt:
-        return prompts.system(self.interface, self.prompt_context, instructions)
+        if interface in ("choice", "tools"):
+            self.menu: Menu | None = Menu(prompt_context, answer)
+            self.parser = ReplyParser("json" if interface == "choice" else "calls")
+        else:
+            self.menu, self.parser = None, ReplyParser("code", prompt_context.reference)
+        self.system = prompts.system(interface, prompt_context, instructions)
+        self.system_text = _text_of(self.system)
 
     def options(self, history: Sequence[Message]) -> str:
         """The actions available now. A menu is not repeated while it stays the same."""
@@ -97,21 +106,27 @@ class PromptStep:
         return not (parsed.problem or parsed.code) and is_pass(parsed.text, actions)
 
     def _read(self, reply: Reply, words: Words, *, or_code: bool) -> Decision:
+        parsed = self.parser.parse(reply)
         if self.menu is None:
-            return _from_text(reply, self.prompt_context.reference, words=words)
+            return _from_text(reply, parsed, words=words)
         if self.interface == "tools":
-            return _from_calls(reply, self.menu)
-        decision = _from_text(reply, menu=self.menu)
+            return _from_calls(reply, parsed, self.menu)
+        decision = _from_text(reply, parsed, self.menu)
         if or_code and decision.code is None and "{" not in decision.said.content[:10]:
             # A server that does not enforce the schema has let it through.
-            return _from_text(reply, words=words)
+            return _from_text(reply, parse_code(reply), words=words)
         return decision
 
 
+@lru_cache(maxsize=16_384)
+def _text_of(system: prompts.SystemPrompt) -> str:
+    """The same string in each step of an agent, so that hashing and comparing it cost nothing."""
+    return system.text
+
+
 def _from_text(
-    reply: Reply, reference: str = "", menu: Menu | None = None, words: Words = "nothing"
+    reply: Reply, parsed: Parsed, menu: Menu | None = None, words: Words = "nothing"
 ) -> Decision:
-    parsed = parse_code(reply, reference) if menu is None else parse_json(reply)
     code, problem, kept = parsed.code, parsed.problem, parsed.kept
     # An answer may only be showing its code, and running that could lose data.
     if code and parsed.among_prose and words == "answer" and not code.startswith("finish("):
@@ -134,9 +149,8 @@ def _from_text(
     )
 
 
-def _from_calls(reply: Reply, menu: Menu) -> Decision:
+def _from_calls(reply: Reply, words: Parsed, menu: Menu) -> Decision:
     """All the calls of a reply are one cell, so they happen together or not at all."""
-    words = parse_code(Reply(reply.text, reply.reasoning, reply.finish_reason))
     if words.among_prose:
         words = replace(words, code=None, text=prose_of(reply))
     text = words.text if words.code is None else words.kept

@@ -4,13 +4,16 @@ import ast
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from contextvars import ContextVar
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
 
 from townsim.agents.models.base import Reply
 from townsim.kernel.cells.compile import is_question, parse_cell
-
-__all__ = ["Parsed", "fenced", "is_pass", "parse_code", "parse_json", "prose_of"]
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 100
@@ -71,8 +74,7 @@ _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _EMPTY_FENCE = re.compile(r"(?<![`~])(?:`{3,}+|~{3,}+)\w*+\s*+\Z")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parsed:
+class Parsed(msgspec.Struct, frozen=True, kw_only=True):
     """What a reply holds. With no code, data or problem, it is an answer in plain prose."""
 
     code: str | None = None
@@ -89,6 +91,30 @@ class Parsed:
     """For the model, beside the result."""
     problem: str = ""
     """For the model: why there is nothing to run."""
+
+
+class ReplyParser(msgspec.Struct):
+    """The way in which one step's reply is parsed. A model's worker can do that ahead of time."""
+
+    form: Literal["code", "json", "calls"]
+    reference: str = ""
+    ahead: tuple[Reply, Parsed] | None = None
+    """A reply that a worker has parsed, and what it found."""
+
+    def parse(self, reply: Reply) -> Parsed:
+        # A wrapper of the model may have changed the reply since.
+        if self.ahead is not None and _PARSED_PARTS(self.ahead[0]) == _PARSED_PARTS(reply):
+            return self.ahead[1]
+        if self.form == "json":
+            return parse_json(reply)
+        if self.form == "calls":  # only the words beside them
+            return parse_code(Reply(reply.text, reply.reasoning, reply.finish_reason))
+        return parse_code(reply, self.reference)
+
+
+current_parser: ContextVar[ReplyParser | None] = ContextVar("current_parser", default=None)
+"""The parser that waits for the model call which is being made."""
+_PARSED_PARTS = attrgetter("text", "reasoning", "finish_reason", "tool_calls")
 
 
 def parse_code(reply: Reply, reference: str = "") -> Parsed:
@@ -157,8 +183,7 @@ def is_pass(prose: str, actions: Iterable[str]) -> bool:
 
 def fenced(text: str, language: str = "") -> str:
     """Wrap `text` in a fence that nothing in it can close."""
-    longest = max(map(len, re.findall("`+", text)), default=0) if "`" in text else 0
-    fence = "`" * max(3, longest + 1)
+    fence = "`" * (max(map(len, re.findall("`+", text))) + 1 if "```" in text else 3)
     newline = "" if text.endswith("\n") else "\n"
     return f"{fence}{language}\n{text}{newline}{fence}"
 

@@ -147,12 +147,19 @@ def system(interface: str, prompt_context: PromptContext, instructions: str) -> 
     helpers = access = reference = ""
     own = prompt_context.prompt
     if interface in ("code", "stateless"):
-        lines = ((own or _HELPERS)[name] for name in reversed(prompt_context.helpers))
-        helpers = "\n".join(filter(None, lines))
-        access, reference = prompt_context.access, prompt_context.reference
+        lines = map((own or _HELPERS).__getitem__, reversed(prompt_context.helpers))
+        helpers, access, reference = _shared(
+            "\n".join(filter(None, lines)), prompt_context.access, prompt_context.reference
+        )
     persona = prompt_context.instructions
     rules = own.get(interface, own["code"]) if own else _FIXED[interface]
     return SystemPrompt(rules, helpers, access, reference, persona, instructions, own.get("system"))
+
+
+@lru_cache(maxsize=256)
+def _shared(*texts: str) -> tuple[str, ...]:
+    """One copy of texts that many agents are given."""
+    return texts
 
 
 def changed_entries(entries: Mapping[str, str]) -> str:
@@ -163,10 +170,12 @@ def changed_entries(entries: Mapping[str, str]) -> str:
 
 
 def available_actions(prompt_context: PromptContext) -> str:
+    if not prompt_context.openings:
+        return ""
     lines = "\n".join(map(_as_call, prompt_context.openings))
     if prompt_context.prompt:
-        return lines and filled(prompt_context.prompt["possible"], actions=lines)
-    return lines and f"Actions that are possible just now:\n{lines}"
+        return filled(prompt_context.prompt["possible"], actions=lines)
+    return f"Actions that are possible just now:\n{lines}"
 
 
 @lru_cache(maxsize=1024)

@@ -44,14 +44,20 @@ class Message:
     # A message is in every later request of its conversation, so these are worked out once.
     @cached_property
     def _tokens(self) -> int:
-        calls = sum(_tokens(c.name + c.arguments) for c in self.tool_calls)
-        return _tokens(self.content) + calls + _TOKENS_PER_IMAGE * len(self.images)
+        tokens = _tokens(self.content) + _TOKENS_PER_IMAGE * len(self.images)
+        for call in self.tool_calls:
+            tokens += _tokens(call.name + call.arguments)
+        return tokens
 
     @cached_property
     def _digest(self) -> bytes:
-        text = "\0".join([self.role, self.content, *map(repr, self.tool_calls)])
-        text += self.provider_data and "\0" + self.provider_data
-        text += "".join(f"\0{image.digest}" for image in self.images)
+        text = f"{self.role}\0{self.content}"
+        for call in self.tool_calls:
+            text += f"\0{call!r}"
+        if self.provider_data:
+            text += f"\0{self.provider_data}"
+        for image in self.images:
+            text += f"\0{image.digest}"
         return hashlib.sha256(text.encode(errors="replace")).digest()
 
 
@@ -167,7 +173,10 @@ class ModelWrapper:
 
 
 def name_of(model: Model) -> str:
-    return str(getattr(model, "name", type(model).__name__))
+    try:
+        return str(model.name)
+    except AttributeError:
+        return type(model).__name__
 
 
 def check_model(model: object) -> None:
@@ -270,7 +279,7 @@ class ScriptedModel:
         line = await self._next(request)
         if isinstance(line, Exception):
             raise line
-        reply = Reply(line) if isinstance(line, str) else line
+        reply = Reply(line, usage=estimate_usage(request, line)) if isinstance(line, str) else line
         if not isinstance(reply, Reply):
             raise ModelError(
                 f"the scripted model's function returned {type(reply).__name__}: "
@@ -284,7 +293,7 @@ class ScriptedModel:
         script = self._script
         if callable(script):
             line = script(request)
-            return await line if inspect.isawaitable(line) else line
+            return line if isinstance(line, str) or not inspect.isawaitable(line) else await line
         if isinstance(script, dict):
             if request.agent not in script:
                 raise ModelError(

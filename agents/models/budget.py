@@ -124,19 +124,13 @@ class BudgetTracker:
                 raise UsageError("a whole_run budget is for a Simulation, whose file keeps it.")
             self.run_budget = budget
         self._budget = budget
-
-    @property
-    def has_limit(self) -> bool:
-        return has_limit(self._budget) or has_limit(self.run_budget)
+        self.has_limit = has_limit(budget) or has_limit(self.run_budget)
+        self._own_pricing = budget._pricing or self.run_budget._pricing
 
     @property
     def total(self) -> Usage:
         """What is spent, with what was spent earlier."""
         return self.spent if self.earlier is None else self.earlier + self.spent
-
-    @property
-    def _own_pricing(self) -> Pricing | None:
-        return self._budget._pricing or self.run_budget._pricing
 
     def pricing(self, model: Model) -> Pricing | None:
         return self._own_pricing or pricing_of(model)

@@ -32,7 +32,9 @@ from townsim.state.codec.encoding import valid_text
 from townsim.storage.images import load_images, store_images
 from townsim.storage.model_calls import ASIDES, CallRow, Conversations, StoredReply
 
-_DIGEST = attrgetter("_digest")
+_DIGEST, _HAS_LIMIT = attrgetter("_digest"), attrgetter("has_limit")
+_COMMIT_AFTER = 0.05
+"""Seconds for which replies gather while more are on their way. The lock file holds them."""
 
 CallKey = tuple[int, str, int]
 """The tick, the agent, and the call's number among that agent's in the tick."""
@@ -165,7 +167,9 @@ class CallRecorder:
         self._received: dict[CallKey, StoredReply] = {}
         self._broken: StorageError | None = None
         self._has_cached = True
-        self._commit_is_due = False
+        self._in_flight = 0
+        self._due: asyncio.Handle | None = None
+        """The commit that is to come."""
         self._calls: list[CallRow] = []
 
     def begin(self, tick: int | None) -> None:
@@ -174,7 +178,7 @@ class CallRecorder:
             self.conversations.file.commit()
             self._received = {} if tick is None else self.conversations.replies_of(tick)
             self._has_cached = self.conversations.has_cached_replies()
-        self._broken, self._commit_is_due = None, False
+        self._broken = self._due = None
 
     async def ask(
         self,
@@ -191,7 +195,14 @@ class CallRecorder:
         digest = request_digest(model, request) if file or cache else ""
         cached = file.cached_reply(key, digest) if file and self._has_cached else None
         cached = cached or (cache and cache.lookup(digest)) or None
-        stored = cached or await self._call(model, request, above)
+        self._in_flight += 1
+        try:
+            stored = cached or await self._call(model, request, above)
+        finally:
+            self._in_flight -= 1
+            if not self._in_flight and isinstance(self._due, asyncio.TimerHandle):
+                self._due.cancel()  # the loop may be about to stop
+                self._due = asyncio.get_running_loop().call_soon(self._commit)
         # A reply that arrived just before a kill was paid for by this run, and has no row yet.
         reused = cached is not None and not (file and file.was_rescued(key, digest))
         self.reused += reused
@@ -200,9 +211,13 @@ class CallRecorder:
                 cache.record(name_of(model), digest, request, stored, cached is not None)
             if file is not None:
                 file.record_call(key, name_of(model), digest, request, stored, reused=reused)
-                if not self._commit_is_due:
-                    self._commit_is_due = True
-                    asyncio.get_running_loop().call_soon(self._commit)
+                if self._due is None:
+                    loop = asyncio.get_running_loop()
+                    self._due = (
+                        loop.call_later(_COMMIT_AFTER, self._commit)
+                        if self._in_flight
+                        else loop.call_soon(self._commit)
+                    )
         except StorageError as error:
             self._broken = error
             raise
@@ -231,10 +246,10 @@ class CallRecorder:
         self, model: Model, request: Request, above: Sequence[BudgetTracker]
     ) -> StoredReply:
         trackers = (self.tracker, *above)
-        if not (limited := [tracker for tracker in trackers if tracker.has_limit]):
+        if not any(map(_HAS_LIMIT, trackers)):
             return await self._pay(model, request, trackers)
         async with AsyncExitStack() as admitted:
-            for tracker in limited:
+            for tracker in filter(_HAS_LIMIT, trackers):
                 await admitted.enter_async_context(tracker.admit(model, request))
             return await self._pay(model, request, trackers)
 
@@ -257,9 +272,8 @@ class CallRecorder:
         return to_stored(result)
 
     def _commit(self) -> None:
-        """Commit the replies that have come since the last turn of the event loop."""
         assert self.conversations is not None
-        self._commit_is_due = False
+        self._due = None
         try:
             self.conversations.file.commit()
         except StorageError as error:

@@ -13,6 +13,7 @@ import contextvars
 import inspect
 import os
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -193,17 +194,69 @@ async def all_of(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
     return results
 
 
+_Ended = tuple[asyncio.Future[Any], asyncio.Task[Any]]
+"""The future that a caller holds, and the task that has ended for it."""
+
+
 class BackgroundLoop:
-    """An event loop in a thread of its own."""
+    """An event loop in a thread of its own.
+
+    Work and results cross in batches, since waking a thread takes longer than much work does.
+    """
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.new_event_loop()
+        self._given: deque[tuple[Any, contextvars.Context, asyncio.Future[Any]]] = deque()
+        self._is_woken = False
+        self._tasks: dict[asyncio.Future[Any], asyncio.Task[Any]] = {}
+        self._ended: dict[asyncio.AbstractEventLoop, list[_Ended]] = {}
         self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
     def run(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         """Start `work` on this loop. Cancelling the future cancels the work."""
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        future.add_done_callback(self._pass_on_cancel)
+        self._given.append((work, contextvars.copy_context(), future))
+        if not self._is_woken:
+            try:
+                self._is_woken = True
+                self.call_soon(self._start_given)
+            except BaseException:  # such as Ctrl-C, after which later work must still wake it
+                self._is_woken = False
+                raise
+        return future
+
+    def _start_given(self) -> None:
+        self._is_woken = False
+        for _ in range(len(self._given)):
+            work, context, future = self._given.popleft()
+            task = self._tasks[future] = self._loop.create_task(work, context=context)
+            task.add_done_callback(partial(self._note_end, future))
+
+    def _pass_on_cancel(self, future: asyncio.Future[Any]) -> None:
+        def cancel() -> None:
+            self._start_given()
+            if future in self._tasks:
+                self._tasks[future].cancel()
+
+        if future.cancelled():
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.call_soon(cancel)
+
+    def _note_end(self, future: asyncio.Future[Any], task: asyncio.Task[Any]) -> None:
+        if not self._ended:
+            self._loop.call_soon(self._hand_back)
+        self._ended.setdefault(future.get_loop(), []).append((future, self._tasks.pop(future)))
+
+    def _hand_back(self) -> None:
+        while self._ended:
+            caller, ended = self._ended.popitem()
+            try:
+                caller.call_soon_threadsafe(_settle, ended)
+            except RuntimeError:  # that loop has closed
+                for _, task in ended:
+                    _ = task.cancelled() or task.exception()  # or asyncio would log it
 
     def call_soon(self, function: Callable[[], object]) -> None:
         self._loop.call_soon_threadsafe(function)
@@ -212,6 +265,16 @@ class BackgroundLoop:
         self.call_soon(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+
+def _settle(ended: list[_Ended]) -> None:
+    for future, task in ended:
+        if task.cancelled():
+            future.cancel()
+        elif (error := task.exception()) is not None and not future.done():
+            future.set_exception(error)
+        elif not future.done():
+            future.set_result(task.result())
 
 
 class Network(BackgroundLoop):
@@ -229,8 +292,10 @@ class Network(BackgroundLoop):
 
     @staticmethod
     def shared() -> Network:
+        # A forked process inherits the object but not its thread.
+        if (network := _networks.get(os.getpid())) is not None:
+            return network
         with _lock:
-            # A forked process inherits the object but not its thread.
             if os.getpid() not in _networks:
                 _networks[os.getpid()] = Network()
             return _networks[os.getpid()]

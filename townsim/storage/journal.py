@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,6 +30,7 @@ IS_FUNCTION = f"x'{p.encode({'is_function': True})[1:].hex()}'"
 """An SQL literal that is in the message or the outcome of a routine's function."""
 _PAGE = 200
 _BATCH_CHANGES = 50_000
+_COMMON, _AS_BEFORE = attrgetter("reference", "access", "prompt"), "\0"
 _COLUMNS = "number, output, effects, outcome, message"
 _SETTLE = (
     "UPDATE calls_out SET result = x'' WHERE result IS NOT NULL "
@@ -258,6 +260,18 @@ def _lightened(record: JournalRecord) -> JournalRecord:
     return record._replace(outcome=lighter)
 
 
+def _open_tick_rows(values: list[tuple[int, p.Value]]) -> Iterator[tuple[int, bytes]]:
+    """An observation's row leaves out the long texts that it shares with the one before it."""
+    before = None
+    for number, value in values:
+        if isinstance(value, p.PromptContext):
+            common = _COMMON(value)
+            if common == before:
+                value = msgspec.structs.replace(value, reference=_AS_BEFORE, access="", prompt={})
+            before = common
+        yield number, p.encode(p.Outcome(value=value))
+
+
 def _record_of(
     number: int, output: str, effects: str | None, rest: bytes, message: bytes
 ) -> JournalRecord:
@@ -412,12 +426,12 @@ class FileJournal(Journal):
                 and outcome.value is not None
             ):
                 if getattr(entry, "interface", "") != "routine":
-                    open_tick.append((record.number, p.encode(p.Outcome(value=outcome.value))))
+                    open_tick.append((record.number, outcome.value))
             elif isinstance(entry, p.Define) and outcome.failure is None:
                 self.file.put(
                     "sources", *((record.number, m.name, m.path, m.text) for m in entry.modules)
                 )
-        self.file.put("open_tick", *open_tick)
+        self.file.put("open_tick", *_open_tick_rows(open_tick))
         self.file.put("pieces", *self._pieces.rows)
         self._pieces.rows = []
         self.file.put("entry_rows", *rows)
@@ -452,9 +466,13 @@ class FileJournal(Journal):
         values = dict(self.file.query("SELECT entry, value FROM open_tick WHERE entry > ?", after))
         entries = list(read_entries(self.file.query, after, self.last_number, observations=True))
         entries = [record for record in entries if values.get(record.number) != b""]
+        common = _COMMON(p.PromptContext())
         for record in entries:
             if record.number in values:
-                record.outcome.value = p.decode_outcome(values[record.number]).value
+                value = record.outcome.value = p.decode_outcome(values[record.number]).value
+                if isinstance(value, p.PromptContext):
+                    common = common if value.reference == _AS_BEFORE else _COMMON(value)
+                    value.reference, value.access, value.prompt = common
         return entries
 
     def retry_observations(self) -> None:

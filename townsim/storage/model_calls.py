@@ -219,7 +219,7 @@ class Conversations:
         known = [] if agent is None else self._chains.setdefault(agent, [])
         before, same = self._latest.get(agent, ()), 0
         if before and messages[: len(before) - 1] == before[:-1]:  # mostly by identity, so quick
-            same = len(before) - 1
+            same = len(before) - (messages[len(before) - 1 : len(before)] != before[-1:])
         for index in range(same, len(messages)):
             message = messages[index]
             calls = message.tool_calls and to_json(

@@ -219,7 +219,7 @@ class Turn(AgentLoop):
             if not self.is_first:  # it forgets between ticks, not between rounds
                 prompt_context = msgspec.structs.replace(prompt_context, forgets=False)
             self.conversation.observe(self.tick, prompt_context)
-            if "memory" in prompt_context.helpers:
+            if prompt_context.memories and "memory" in prompt_context.helpers:
                 self.conversation.memories.form(prompt_context.memories)
 
     def _wake(self, reason: str) -> None:
@@ -413,7 +413,7 @@ class HumanTurn(Turn):
             return None
         if on_record:
             self.human_input.repeat(prompt_context, code)
-        self._decision = replace(self.conversation.take(code), targets=targets)
+        self._decision = msgspec.structs.replace(self.conversation.take(code), targets=targets)
         self._keeps_turn = reply.finish_reason == KEEPS_TURN
         self.goes_on = bool(code)
         return super().cell() if code else None
