@@ -29,6 +29,7 @@ from townsim.kernel.serialization.modules import is_own, own_sources
 from townsim.orchestrator.pipelines.stage import Stage
 from townsim.protocol import PYTHON
 from townsim.released_names import released_name
+from townsim.runtime.client import KernelClient
 from townsim.state.arguments import type_text
 from townsim.state.codec import encoding
 from townsim.state.codec.encoding import SCALAR_TYPES, valid_text
@@ -102,6 +103,8 @@ class _Hasher(pickle.Pickler):
             return [obj.__name__, _sources(obj.__name__)]
         if kind is _CACHED:
             return [obj.__wrapped__]
+        if kind is KernelClient:  # an inline one leads to all that its runtime holds
+            raise pickle.PicklingError("a runtime has no fingerprint")
         if kind is not FunctionType and not isinstance(obj, type):
             return None
         described: list[Any] = [*released_name(obj.__module__, obj.__qualname__)]

@@ -97,27 +97,11 @@ def _role(stage: str) -> str:
     return stage.rpartition(": ")[2]
 
 
-class _Named:
-    """A session, which a stage's fingerprint takes for its name.
-
-    The fingerprint would otherwise walk all that an inline runtime holds, each row many times over.
-    """
-
-    def __init__(self, session: Session) -> None:
-        self.session = session
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (self.session.name,)
-
-
 def _rule(is_inline: bool, session: Session, task: str, cell: str, **options: Any) -> Stage:
     """A rule-based agent's stage. It runs the cell, which sets the outputs, and asks no model."""
     outputs, trust = list(options["outputs"]), options.get("trust", False)
 
-    named = _Named(session)
-
     def work(**inputs: Any) -> dict[str, Any]:
-        session = named.session
         for name, value in inputs.items():
             session.inject(name, value)
         if error := session.execute(cell).error:

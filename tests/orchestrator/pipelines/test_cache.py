@@ -217,3 +217,23 @@ def test_a_pipeline_that_is_given_earlier_outputs_joins_their_pass(local):
     found = [(stage["pass"], stage["status"]) for stage in run.stages()]
     assert found == [(1, "passed"), (1, "passed"), (2, "reused"), (2, "reused")]
     assert [(call["tick"], call["number"]) for call in run.calls()] == [(1, 1), (1, 2)]
+
+
+class Row:
+    pickled = 0
+
+    def __getstate__(self):
+        Row.pickled += 1
+        return {}
+
+
+def test_a_function_that_uses_a_session_is_reused_without_a_look_at_the_runtime():
+    def count():
+        return session.execute("n = len(rows)") and session.retrieve("n")
+
+    with Runtime("inline") as runtime:
+        session = runtime.session("reader", rows=[Row(), Row()])
+        before = Row.pickled
+        pipeline = Pipeline([Stage(count, "Count", outputs={"n": int})], out="count.db")
+        assert [pipeline.run().attempts[0].status for _ in range(2)] == ["passed", "reused"]
+        assert Row.pickled == before
