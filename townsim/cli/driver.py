@@ -147,9 +147,7 @@ def _display(pace: float, as_json: bool) -> Display:
 def _ready(plan: Plan, display: Display, simulation: Simulation) -> None:
     """Confirm the cost and record the plan, so that a new file can be resumed once it exists."""
     controls = controls_of(simulation)
-    ticks = simulation.planned_ticks - simulation.tick if plan.ticks is None else plan.ticks
-    ticks = 0 if simulation.summary.done else max(ticks, 0)
-    if (expected := simulation.estimate(ticks)).calls:
+    if (expected := simulation.estimate(plan.ticks_left(simulation))).calls:
         forecast = plan.cost_control.forecast(expected)
         most = 1 if simulation.tick else controls.max_rounds
         if most > 1:

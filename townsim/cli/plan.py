@@ -62,6 +62,11 @@ class Plan:
     try_with_model: str = ""
     """A command to suggest if all the characters are rule-based."""
 
+    def ticks_left(self, simulation: Simulation) -> int:
+        """How many ticks are to be played on a simulation that has just been opened."""
+        ticks = simulation.planned_ticks - simulation.tick if self.ticks is None else self.ticks
+        return 0 if simulation.summary.done else max(ticks, 0)
+
     def check_models(self) -> None:
         """Raise if a model has refused many calls, and never replied."""
         self.models.check_answered(_PATIENCE)

@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ def continuing_plan(file: Path, flags: Continuing, reopen: Callable[..., Simulat
     )
 
 
-def resuming_plan(file: Path, flags: Continuing) -> Plan:
-    plan = continuing_plan(file, flags, Simulation.resume)
+def resuming_plan(file: Path, flags: Continuing, name: str | None = None) -> Plan:
+    plan = continuing_plan(file, flags, partial(Simulation.resume, name=name))
     cost_control = plan.cost_control.under(kept_budget(settings_of(file), file))
     return replace(plan, cost_control=cost_control, resumes=True)

@@ -3,7 +3,6 @@
 import shlex
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -84,15 +83,13 @@ def start(
 def _start_simulation(name: str, file: Path, playing: Playing, flags: o.RuntimeFlags) -> bool:
     """Returns False if the user declines the cost."""
     from townsim.cli.models import agrees
-    from townsim.cli.reopening import continuing_plan
-    from townsim.orchestrator.simulation.simulation import Simulation, controls_of
+    from townsim.cli.reopening import resuming_plan
+    from townsim.orchestrator.simulation.simulation import controls_of
 
-    continuing = o.Continuing(**vars(playing), runtime=flags)
-    plan = continuing_plan(file, continuing, partial(Simulation.resume, name=name))
+    plan = resuming_plan(file, o.Continuing(**vars(playing), runtime=flags), name)
     plan.models.take_prices(plan.cost_control.budget)
     with plan.start(lambda simulation: None) as simulation:
-        ticks = simulation.planned_ticks - simulation.tick if plan.ticks is None else plan.ticks
-        expected = simulation.estimate(max(ticks, 0))
+        expected = simulation.estimate(plan.ticks_left(simulation))
         forecast = plan.cost_control.forecast(expected) if expected.calls else ""
         if plan.cost_control.must_ask(expected) and not agrees(forecast):
             controls_of(simulation).restore_models()
