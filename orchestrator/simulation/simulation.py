@@ -21,7 +21,6 @@ from townsim.agents.skills.install import Skills, allow_saving, give_skills
 from townsim.errors import UsageError
 from townsim.kernel.gc_tuning import collecting_seldom
 from townsim.kernel.guard.policy import Guard, absolute
-from townsim.kernel.simulation.large_setup import parts_after
 from townsim.orchestrator.simulation.config import (
     DEFAULT_ROUNDS,
     MemorySettings,
@@ -575,11 +574,9 @@ class Simulation:
         agents = setup.settings.agents
         done = client.send(setup.fields, lambda payload: p.Setup(name, agents, payload))
         hook_value(done, type(None))
-        self._setup_output, parts = (
-            done.outcome.output,
-            parts_after(done.outcome.effects, self._journal.rules),
-        )
-        del done
+        self._setup_output = done.outcome.output
+        parts = client.parts_after(done)
+        del done  # which names every entity
         for part in parts:
             hook_value(client.submit([part])[0], type(None))
         actors, end = client.submit([p.SelectActors(ask_turn=False), p.EndTick()])

@@ -11,6 +11,7 @@ import msgspec
 
 from townsim import protocol as p
 from townsim.errors import CellFailed, LawBroken, Refused, TownsimError, UsageError, WrongType
+from townsim.kernel.simulation.large_setup import parts_after
 from townsim.protocol.names import SAVING
 from townsim.protocol.types import Grants
 from townsim.runtime.bridges import Bridge, CallRecord, Gate
@@ -139,6 +140,10 @@ class KernelClient:
         """Make a checkpoint, unless fewer entries than `after` have followed the last one."""
         if self.last_number - self.engine.checkpointed >= after:
             self.engine.checkpoint()
+
+    def parts_after(self, setup: JournalRecord) -> list[p.Setup]:
+        """The entries that must follow a setup. Only a large one has any."""
+        return parts_after(setup.outcome.effects, self.engine.journal.rules)
 
     def saved_entities(self) -> bytes:
         """The entities and tracked objects as a checkpoint has them. Empty while a cell waits."""

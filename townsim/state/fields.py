@@ -93,6 +93,8 @@ def private(
 
 
 def _copier(default: Any) -> Callable[[], Any]:
+    if type(default) in (tuple, list, dict, set) and not default:
+        return type(default)
     return lambda: copy.deepcopy(default, copy_memo())
 
 

@@ -215,6 +215,10 @@ class _HashingEncoder(Encoder):
         """The fields in order of name, and the entities in each."""
         record, fields, links = self.record, [], {}
         for name, value in sorted(record.values.items()):
+            kind = type(value)
+            if value is None or kind is bool or (kind is int and -(2**63) <= value < 2**63):
+                fields.append((name, value))
+                continue
             fields.append((name, self.encode(value)))
             if self.links:
                 links[name], self.links = tuple(self.links), []

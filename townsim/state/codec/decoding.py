@@ -32,6 +32,8 @@ class _Reader:
             return items
         if type(encoded) is not dict:
             return encoded
+        if "$entity" in encoded:  # the commonest tag
+            return self._read_entity(encoded["$entity"])
         tag = tag_of(encoded)
         if tag is None:
             mapping = self._note({})

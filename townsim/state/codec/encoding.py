@@ -235,6 +235,8 @@ class Encoder:
             return {"$entity": self.number_of(value)}
         elif kind is Box:
             return value.node.data
+        elif self._seen is None and kind is tuple:
+            return {"$tuple": self._all(value) if value else []}
         elif self._seen is None and issubclass(kind, Tracked):
             return self._container(value.__class__, node_of(value).data)
         codec = CODECS.get(kind)
