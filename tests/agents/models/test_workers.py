@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import threading
+from dataclasses import replace
 
 import pytest
 from barter import Fair, reply_to
@@ -10,6 +11,8 @@ from fake_server import FakeServer, error
 from other_process import eventually
 
 from townsim import Budget, BudgetSpent, ModelUnavailable, OpenAIModel, Simulation
+from townsim.agents import parsing
+from townsim.agents.models.base import Message, Request
 from townsim.runtime.backends.ray_start import connect
 
 
@@ -97,3 +100,35 @@ def test_a_model_that_has_been_used_can_be_pickled(server):
     expected = play(model, ticks=1).state_hash
     assert play(pickle.loads(pickle.dumps(model)), ticks=1).state_hash == expected
     assert server.requests[-1]["temperature"] == 0.5
+
+
+@pytest.mark.parametrize("interface", ["code", "choice", "tools"])
+def test_replies_are_parsed_on_the_workers(server, spread, monkeypatch, interface):
+    here = play(OpenAIModel("fake", base_url=server.url), ticks=1, interface=interface)
+    for name in ("parse_code", "parse_json"):
+        monkeypatch.setattr(parsing, name, None)
+    there = play(spread, ticks=1, interface=interface)
+    assert (there.state_hash, there.problems) == (here.state_hash, here.problems)
+
+
+def test_a_reply_that_a_wrapper_has_changed_is_parsed_again(spread):
+    class Silencing:
+        async def complete(self, request):
+            return replace(await spread.complete(request), text="```python\npass\n```")
+
+    assert play(spread, ticks=1).metrics != {"richest": 10}
+    assert play(Silencing(), ticks=1).metrics == {"richest": 10}
+
+
+def test_a_cancelled_call_is_withdrawn_and_the_rest_of_its_batch_goes_on(gauge, spread):
+    async def ask_and_cancel():
+        request = Request(messages=(Message("user", "hi"),))
+        first, *rest = [asyncio.create_task(spread.complete(request)) for _ in range(4)]
+        await asyncio.to_thread(eventually, lambda: gauge.now == 4)
+        first.cancel()
+        await asyncio.to_thread(eventually, lambda: gauge.now == 3)
+        gauge.open.set()
+        return await asyncio.gather(*rest)
+
+    gauge.open.clear()
+    assert [reply.text for reply in asyncio.run(ask_and_cancel())] == [reply_to(["hi"])] * 3
