@@ -26,6 +26,7 @@ from townsim.orchestrator.simulation.events import (
 from townsim.orchestrator.simulation.fork import Exclusions
 from townsim.orchestrator.simulation.ticks.director import Directing, DirectorsTurn
 from townsim.orchestrator.simulation.ticks.game_master import WorldQueries
+from townsim.orchestrator.simulation.ticks.overlap import Listener, can_overlap, decide_and_run
 from townsim.orchestrator.simulation.ticks.participants import Participants
 from townsim.orchestrator.simulation.ticks.routine_turn import RoutineTurn, routine_labels
 from townsim.orchestrator.simulation.ticks.turn import Participant, TickCalls, Turn, turn_class
@@ -74,10 +75,12 @@ class TickReplay:
     def has_next(self, entry: p.Entry) -> bool:
         return bool(self._waiting and self._waiting.get(_key(entry)))
 
-    def submit(self, entries: Sequence[p.AnyEntry]) -> list[JournalRecord]:
+    def submit(
+        self, entries: Sequence[p.AnyEntry], listener: Listener | None = None
+    ) -> list[JournalRecord]:
         known = [self._waiting[_key(e)].popleft() if self.has_next(e) else None for e in entries]
         fresh = [entry for entry, record in zip(entries, known, strict=True) if record is None]
-        ran = iter(self.client.submit(fresh) if fresh else ())
+        ran = iter(self.client.submit(fresh, listener) if fresh else ())
         return [record or next(ran) for record in known]
 
 
@@ -245,10 +248,17 @@ class Lockstep:
 
     def _record(self, entries: Sequence[p.AnyEntry]) -> list[JournalRecord]:
         """Submit entries that belong to the present round, and note whom they retire."""
+        return self._noted(self._send_entries(entries))
+
+    def _send_entries(
+        self, entries: Sequence[p.AnyEntry], listener: Listener | None = None
+    ) -> list[JournalRecord]:
         for entry in entries if self.round else ():
             if isinstance(entry, p.Cell | p.Reveal | p.Observe | p.CallRoutines):
                 entry.round = self.round
-        records = self.replay.submit(entries)
+        return self.replay.submit(entries, listener)
+
+    def _noted(self, records: list[JournalRecord]) -> list[JournalRecord]:
         retired = {
             change.entity: record.outcome.effects.labels[change.entity]
             for record in records
@@ -280,13 +290,21 @@ class Lockstep:
 
     def _run(self, cells: Sequence[p.Cell | p.Reveal]) -> list[CellResult]:
         """Run cells to their end. Those that call out go on together, in the same order."""
-        everyone = [[record] for record in self._submit(cells)]
+        return self._finish(cells, self._submit(cells), {})
+
+    def _finish(
+        self,
+        cells: Sequence[p.Cell | p.Reveal],
+        first_segments: list[JournalRecord],
+        known: dict[int, CellResult],
+    ) -> list[CellResult]:
+        everyone = [[record] for record in first_segments]
         while waiting := [segments for segments in everyone if waits(segments[-1])]:
             alone = len(waiting) == 1
             answers = block_on(all_of([self._answer(s[-1], alone=alone) for s in waiting]))
             for segments, record in zip(waiting, self._record(answers), strict=True):
                 segments.append(record)
-        results = [result_of(segments) for segments in everyone]
+        results = [known.get(segments[0].number) or result_of(segments) for segments in everyone]
         self.cells.extend(results)
         if self.events.wants(CellRan):
             for cell, result in zip(cells, results, strict=True):
@@ -339,11 +357,30 @@ class Lockstep:
 
     def _step(self, turns: list[Turn]) -> None:
         self._observe(turns)
+        if self.client.backend != "inline" and can_overlap(turns):
+            self._decide_while_running(turns)
+            return
         if thinking := [turn for turn in turns if turn.needs_model]:
             block_on(_think(thinking))
         cells = [cell for turn in turns if turn.goes_on and (cell := turn.cell())]
         for result in self._run(cells):
             self.turns[result.author].add_result(result)
+
+    def _decide_while_running(self, turns: list[Turn]) -> None:
+        taken: dict[int, CellResult] = {}
+
+        def submit(cells: list[p.Cell], listener: Listener) -> list[JournalRecord]:
+            return self._send_entries(list(map(self.exclusions.applied_to, cells)), listener)
+
+        def take(record: JournalRecord) -> None:
+            if not waits(record):
+                result = taken[record.number] = result_of([record])
+                self.turns[result.author].add_result(result)
+
+        cells, records = block_on(decide_and_run(turns, submit, take))
+        for result in self._finish(cells, self._noted(records), taken):
+            if result.number not in taken:
+                self.turns[result.author].add_result(result)
 
     def _reveal(self, first_cell: int) -> None:
         """Make the sealed moves of the round whose cells begin at this position."""
