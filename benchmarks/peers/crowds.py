@@ -105,14 +105,14 @@ def town_file():
 
 
 class PeakMemory(threading.Thread):
-    """The most that this process and all below it have held at once, read ten times a second."""
+    """The most that this process and all below it have held at once, read five times a second."""
 
     def __init__(self):
         super().__init__(daemon=True)
         self.peak, self.stopped = 0, threading.Event()
 
     def run(self):
-        while not self.stopped.wait(0.1):
+        while not self.stopped.wait(0.2):
             total = 0
             for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):

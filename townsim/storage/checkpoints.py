@@ -44,6 +44,8 @@ _SPACING = 8
 """Two kept checkpoints are at most this fraction of their distance from the run's end apart,
 or `_TICKS_APART`."""
 _TICKS_APART = 25
+_BUSY_TICKS_APART, _BUSY_ENTRIES = 4, 10_000
+"""Fewer ticks are too far apart if they have this many entries, which a fork would run again."""
 
 
 def _rolling_hash(data: memoryview) -> bytes:
@@ -244,7 +246,10 @@ def _spaced(entries: Sequence[int], end: int, ticks: dict[int, int]) -> list[int
     """The first, the last, and between them a number that grows as the logarithm of the span."""
     kept = [entries[0]]
     for entry, following in pairwise(entries[1:]):
-        is_far = ticks[following] - ticks[kept[-1]] > _TICKS_APART
+        is_busy = following - kept[-1] > _BUSY_ENTRIES
+        is_far = ticks[following] - ticks[kept[-1]] > (
+            _BUSY_TICKS_APART if is_busy else _TICKS_APART
+        )
         if is_far and (following - kept[-1]) * _SPACING > end - following:
             kept.append(entry)
     return [*kept, entries[-1]]

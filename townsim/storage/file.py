@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 from townsim.errors import StorageError, TownsimError, UsageError
-from townsim.storage import database
+from townsim.storage import database, pieces
 from townsim.storage.database import beside, to_json
 from townsim.util import PathLike
 
@@ -189,6 +189,7 @@ class RunFile:
             writer_lock.clear()
             _remove(draft, "", "-journal")
             file = cls(path, writer_lock, database.create(draft), draft)
+            pieces.read_quickly(file.db)
         except BaseException as error:
             _remove(draft, "", "-journal")
             writer_lock.release()
@@ -246,6 +247,7 @@ class RunFile:
         try:
             file._enable_wal()
             file._migrate()
+            pieces.read_quickly(file.db)
             for line in writer_lock.rescued:
                 call = msgspec.json.decode(line)
                 file.put("spare_replies", call[:5])
@@ -272,6 +274,7 @@ class RunFile:
         self._draft = None
         self.db = database.connect(self.path, write=True)
         self._enable_wal()
+        pieces.read_quickly(self.db)
 
     def _enable_wal(self) -> None:
         """Let others read while we write. A commit survives our death with no wait for the disk."""
