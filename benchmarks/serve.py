@@ -37,8 +37,8 @@ def main():
                 timed("the tick itself", lambda: sim.run(1).ticks)
                 timed("the map", page.ticks, tick - 1, tick, [], public=False)
                 timed("one agent's turn", page.turns, tick, "Ada")
-                timed("the totals", page.totals, [], None, public=False)
-                timed("an intervention's reach", page.reach, [])
+                timed("the totals", page.totals, None, public=False)
+                timed("an intervention's reach", page.reach)
     for name, times in seconds.items():
         size = statistics.median(sizes[name]) / 1000
         print(f"{name}: median {statistics.median(times) * 1000:.0f} ms, {size:.0f} kB")

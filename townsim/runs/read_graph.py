@@ -69,7 +69,8 @@ class FieldNames:
         return self._held_in.get(number, "object.items")
 
     def note(self, effects: ChangeSet) -> None:
-        self._kinds.update({number: class_name(kind) for number, kind in effects.created.items()})
+        for number, kind in effects.created.items():
+            self._kinds[number] = class_name(kind)
         if effects.objects is None:
             return
         for name, number in effects.objects.names.items():
@@ -154,8 +155,10 @@ def guess_talk(db: sqlite3.Connection) -> set[str]:
     for by_agent, code, text in db.execute(
         "SELECT z.author NOT IN ('world', 'orchestrator'), a.text, z.effects FROM entries AS z "
         "JOIN entries AS a ON a.number = coalesce(z.cell, z.number) "
-        "WHERE z.kind != 'Observe' AND z.effects IS NOT NULL ORDER BY z.number"
+        "WHERE z.kind != 'Observe' ORDER BY z.number"
     ):
+        if text is None:  # a test in SQL would have its pieces joined twice
+            continue
         effects = decode_effects(text)
         fields.note(effects)
         for change in effects.changes if by_agent else ():
@@ -228,11 +231,19 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-def entries_of(db: sqlite3.Connection, after: int = 0, until: int | None = None) -> Iterator[Entry]:
-    """The entries with numbers above `after`, up to `until` or the last."""
-    select = f"SELECT {', '.join(Entry._fields)} FROM entries WHERE number > ? AND number <= ?"
+def entries_of(
+    db: sqlite3.Connection, after: int = 0, until: int = sys.maxsize, *, observer: str | None = None
+) -> Iterator[Entry]:
+    """The entries with numbers above `after`, up to `until`.
+
+    With an `observer`, others' observations are left empty, as their reads are most of a run.
+    """
+    wanted = "kind != 'Observe' OR author = coalesce(:observer, author)"
     for *row, text in db.execute(
-        f"{select} ORDER BY 1", (after, sys.maxsize if until is None else until)
+        f"SELECT number, tick, kind, author, cell, iif({wanted}, text, ''), output, error, "
+        f"iif({wanted}, effects, NULL) FROM entries "
+        "WHERE number > :after AND number <= :until ORDER BY number",
+        {"observer": observer, "after": after, "until": until},
     ):
         yield Entry._make([*row, decode_effects(text) if text else NO_CHANGES])
 
@@ -298,7 +309,7 @@ class ReadDependencies:
     def of_entry(self, entry: Entry) -> list[ReadDependency]:
         number, tick, kind, author = entry[:4]
         found = []
-        if kind in ("Setup", "Inject") and tick == 0:
+        if kind in ("Setup", "Inject") and tick == 0 and number != self.also:
             self.setups.add(number)
         if kind == "Step":
             found = self._fresh(number, tick, author, self._reads(entry))
@@ -316,19 +327,18 @@ class ReadDependencies:
 
     def _reads(self, cell: Entry) -> list[tuple[int, str, Slot]]:
         reader = cell.author
-        changes = {(change.entity, change.field): change for change in cell.effects.changes}
-        reads = []
+        edited = () if cell.kind == "Step" else cell.effects.changes
+        changes = {(change.entity, change.field): change for change in edited}
+        reads, lists, setups = [], self._messages, self.setups
         for read in cell.effects.reads:
             slot = read.entity, read.field
-            change = None if cell.kind == "Step" else changes.get(slot)
-            if change and _is_blind_write(cell, change, self.fields.of(slot)):
+            if slot in changes and _is_blind_write(cell, changes[slot], self.fields.of(slot)):
                 continue
-            messages = self._messages.get(slot)
-            for entry, writer in (
-                messages[-MAX_MESSAGES:] if messages else [(read.entry, read.author)]
-            ):
-                if writer != reader and (entry not in self.setups or entry == self.also):
-                    reads.append((entry, writer, slot))
+            if messages := lists.get(slot):
+                latest = messages[-MAX_MESSAGES:]
+                reads += [(x, by, slot) for x, by in latest if by != reader and x not in setups]
+            elif read.entry not in setups and read.author != reader:
+                reads.append((read.entry, read.author, slot))
         return reads
 
     def _fresh(

@@ -155,7 +155,7 @@ class Branch:
             state = self._revision, self.parent and self.parent._revision
             if self._totals.get(public, (None,))[0] != state:
                 parent = None if self.parent is None else self.parent.path
-                self._totals[public] = state, self.data.totals(self.cast, parent, public=public)
+                self._totals[public] = state, self.data.totals(parent, public=public)
             return self._totals[public][1]
 
     def look_at_file(self) -> None:

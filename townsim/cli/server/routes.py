@@ -191,7 +191,7 @@ def _act(branch: Branch, asked: Asked) -> None:
 
 
 def _ticks(branch: Branch, asked: Asked, public: bool) -> dict[str, Any]:
-    return branch.data.ticks(asked.start, asked.end, branch.cast, public=public)
+    return branch.data.ticks(asked.start, asked.end, branch.cast, public=public, needed=asked.tick)
 
 
 def _entry(branch: Branch, asked: Asked, public: bool) -> Any:
@@ -207,7 +207,7 @@ def _last_write(branch: Branch, asked: Asked, public: bool) -> int:
 _READS: dict[str, Callable[[Branch, Asked, bool], Any]] = {
     "ticks": _ticks,
     "totals": lambda branch, _, public: branch.totals(public=public),
-    "reach": lambda branch, *_: branch.data.reach(branch.cast),
+    "reach": lambda branch, *_: branch.data.reach(),
     "network": lambda branch, *_: branch.data.network(branch.cast),
     "turns": lambda branch, asked, _: branch.data.turns(asked.tick or 0, asked.agent),
     "entry": _entry,

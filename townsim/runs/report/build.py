@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from townsim.errors import UsageError
-from townsim.protocol import ORCHESTRATOR
 from townsim.runs.compare import FieldDifference, compare, narrowed
 from townsim.runs.experiment import (
     CONFIDENCE,
@@ -23,7 +22,7 @@ from townsim.runs.experiment import (
 )
 from townsim.runs.report.automl_data import automl_data, automl_run_file
 from townsim.runs.report.page import MARK, pack, render
-from townsim.runs.report.run_data import metrics, run_data
+from townsim.runs.report.run_data import interventions, metrics, run_data
 from townsim.runs.report.ticks import clip
 from townsim.runs.run import Run
 from townsim.runtime.results import short_repr
@@ -259,17 +258,10 @@ def fork_data(fork: Run, parent: Path | None) -> dict[str, Any] | None:
 
 
 def _edits(db: sqlite3.Connection) -> list[dict[str, Any]]:
-    """The orchestrator's cells that changed something or failed, in a tick or after its end."""
-    rows = db.execute(
-        "SELECT number, tick, number > ticks.entry, text, error NOT NULL FROM entries "
-        "LEFT JOIN ticks USING (tick) WHERE author = ? AND kind IN ('Cell', 'RefCell') "
-        "AND (error NOT NULL OR effects NOT LIKE '[[],%') ORDER BY number",
-        (ORCHESTRATOR,),
-    )
+    """The interventions, each with the tick in which it ran or after whose end."""
     return [
-        {"entry": entry, "tick": tick, "isAfter": bool(after), "code": clip(code, 500)}
-        | {"failed": bool(failed)}
-        for entry, tick, after, code, failed in rows
+        each | {"tick": each["ranIn"], "isAfter": each["isLast"] or each["tick"] > each["ranIn"]}
+        for each in interventions(db)
     ]
 
 

@@ -3,10 +3,11 @@
 import sqlite3
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from townsim.errors import UsageError
 from townsim.runs.history import StateAtTick, advance, point_at, state_at
@@ -16,12 +17,13 @@ from townsim.runs.read_graph import (
     ReadDependencies,
     ReadDependency,
     entries_of,
+    gc_paused,
     guess_talk,
 )
 from townsim.runs.report import run_data
 from townsim.runs.report.build import additions
 from townsim.runs.report.run_data import Data
-from townsim.runs.report.ticks import Population, Track, Turns, brief, clip
+from townsim.runs.report.ticks import MOST_SHOWN, Population, Track, Turns, brief, clip
 from townsim.runs.run import Run
 from townsim.runtime.results import plain_decoder, short_repr
 from townsim.state.changes import NO_CHANGES
@@ -30,14 +32,16 @@ from townsim.state.codec.encoding import objects_in
 from townsim.state.records import Encoded
 from townsim.state.world import RETIRED, SETTINGS
 from townsim.storage import database
-from townsim.storage.journal import decode_effects
 from townsim.storage.model_calls import PERSON
 
 _MOST_ITEMS, _MOST_MEMORIES, _MOST_LISTED, _LONGEST_EDITED = 100, 200, 5_000, 5_000
 _MOST_ACTIVE = 20
 _NO_FIELDS = (RETIRED, *SETTINGS)
 _ROUNDS = ("Cast", "BeginTick", "Step")
-_FOR_WATCHERS = ("kind", "title", "version", "hasModels", "scripted", "cells", "metrics")
+_FOR_WATCHERS = ("kind", "title", "version", "hasModels", "scripted", "cells", "metrics", "news")
+_NOBODY = ""
+LEAST_SKIPPED = 20_000
+"""Fewer entries than these are read in less time than a page takes to open."""
 
 
 class Progress(NamedTuple):
@@ -53,54 +57,55 @@ def _progress(db: sqlite3.Connection) -> Progress:
     return Progress(tick, (db.execute(select, (tick,)).fetchone() or (0,))[0])
 
 
-def _entries(
-    db: sqlite3.Connection, after: int, until: int = sys.maxsize, observer: str | None = None
-) -> Iterator[Entry]:
-    """As `entries_of`, but others' observations are left empty: their reads are most of a run."""
-    wanted = "kind != 'Observe' OR author = :observer"
-    for *row, effects in db.execute(
-        f"SELECT number, tick, kind, author, cell, iif({wanted}, text, ''), output, error, "
-        f"iif({wanted}, effects, NULL) FROM entries "
-        "WHERE number > :after AND number <= :until ORDER BY number",
-        {"observer": observer, "after": after, "until": until},
-    ):
-        yield Entry._make([*row, decode_effects(effects) if effects else NO_CHANGES])
-
-
 class _People:
-    """The population and the interventions so far."""
+    """The population so far. That of a long run may begin at a checkpoint, in the tick `first`."""
 
     def __init__(self, *, public: bool) -> None:
         self.lock = threading.Lock()
         self.public = public
         self.population = Population([], public=public)
-        self.edits: list[Entry] = []
-        self.restarts = self._done = 0
+        self.first = self.restarts = self._done = 0
 
-    def catch_up(self, db: sqlite3.Connection, progress: Progress, cast: Sequence[str]) -> None:
-        is_first = not self.restarts
-        if is_first or not self.population.followed.issuperset(cast):
+    def catch_up(
+        self, db: sqlite3.Connection, progress: Progress, cast: Sequence[str], needed: int
+    ) -> None:
+        """Read up to `progress`. Ticks before the one that is `needed` may be passed over."""
+        is_first, cast = not self.restarts, cast[:MOST_SHOWN]
+        if is_first or needed < self.first or not self.population.has_met(cast):
             self._restart(db, cast)
-        for entry in _entries(db, self._done, progress.entry):
-            if entry.author not in self.population.followed and entry.author not in OUTSIDERS:
+        if is_first and not self.public:  # a checkpoint does not say which fields are private
+            self._skip_towards(db, needed)
+        for entry in entries_of(db, self._done, progress.entry, observer=_NOBODY):
+            if entry.author not in OUTSIDERS and not self.population.admit(entry.author):
                 self._restart(db, cast)  # its earlier fields were passed over
-                self.catch_up(db, progress, cast)
+                self.catch_up(db, progress, cast, needed)
                 break
             self.population.note(entry.tick, entry.effects)
-            if run_data.is_intervention(entry):
-                self.edits.append(entry._replace(effects=NO_CHANGES))
             self._done = entry.number
         self.population.note_ticks(db)
         if is_first and self.public and (names := list(self.population.names)) != sorted(names):
             self._restart(db, cast)
-            self.catch_up(db, progress, cast)
+            self.catch_up(db, progress, cast, needed)
 
     def _restart(self, db: sqlite3.Connection, cast: Sequence[str]) -> None:
         names = dict.fromkeys([*self.population.names, *run_data.names_of(db), *cast])
         # The order in which characters were made, or first acted, can give their roles away.
         ordered = sorted(names) if self.public else list(names)
-        self.population, self.edits = Population(ordered, public=self.public), []
-        self.restarts, self._done = self.restarts + 1, 0
+        self.population = Population(ordered, public=self.public)
+        self.restarts, self.first, self._done = self.restarts + 1, 0, 0
+
+    def _skip_towards(self, db: sqlite3.Connection, needed: int) -> None:
+        """Begin at the last checkpoint before a tick ends, if no character has left by then."""
+        for tick, entry, agents in db.execute(
+            "SELECT tick, saved.entry, agents FROM checkpoints AS saved JOIN ticks USING (tick) "
+            "WHERE tick <= ? AND saved.entry > ? ORDER BY 2 DESC LIMIT 1",
+            (needed, LEAST_SKIPPED),
+        ):
+            select = "SELECT DISTINCT author FROM entries WHERE number <= ?"
+            authors = {name for (name,) in db.execute(select, (entry,))}.difference(OUTSIDERS)
+            population = Population(list(self.population.names))
+            if population.begin(tick, state_at(db, entry), agents, authors):
+                self.population, self.first, self._done = population, tick, entry
 
 
 class _Reads:
@@ -116,6 +121,7 @@ class _Reads:
         self._finder = ReadDependencies(talk.__contains__, guessed=True)
         self.dependencies: list[ReadDependency] = []
 
+    @gc_paused()
     def catch_up(self, db: sqlite3.Connection) -> None:
         last = _progress(db).entry
         if last > 2 * self._guessed_at:  # a guess reads the whole file
@@ -145,18 +151,20 @@ class GrowingRun:
         with database.reading(self.path) as db:
             return _progress(db)
 
-    @contextmanager
-    def _population(self, public: bool, cast: Sequence[str]) -> Iterator[tuple[_People, Progress]]:
+    @gc_paused()
+    def ticks(
+        self, start: int, end: int, cast: Sequence[str], *, public: bool, needed: int | None = None
+    ) -> Data:
+        """The tracks and the story of a range of ticks. `cast` may name agents yet to act.
+
+        The answer's `range` may begin as late as the tick that is `needed`, if that saves time.
+        """
         people = self._people[public]
         with people.lock, database.reading(self.path) as db:
             progress = _progress(db)
-            people.catch_up(db, progress, cast)
-            yield people, progress
-
-    def ticks(self, start: int, end: int, cast: Sequence[str], *, public: bool) -> Data:
-        """The tracks and the story of a range of ticks. `cast` may name agents yet to act."""
-        with self._population(public, cast) as (people, progress):
-            data, end = run_data.timeline(people.population), min(end, progress.tick)
+            people.catch_up(db, progress, cast, start if needed is None else needed)
+            start, end = max(start, people.first), min(end, progress.tick)
+            data = run_data.timeline(people.population)
             story = data.pop("story")
             tracks, rest = _apart({name: data.pop(name) for name in ("traits", "map")}, start, end)
             return data | {
@@ -168,36 +176,35 @@ class GrowingRun:
                 "shape": [people.restarts, *(list(tracks.get(x, ())) for x in ("traits", "map"))],
             }
 
-    def totals(self, cast: Sequence[str], parent: Path | None, *, public: bool) -> Data:
+    def totals(self, parent: Path | None, *, public: bool) -> Data:
         """All of a page's data that is not cut by ticks. A fork is compared with `parent`."""
-        with self._population(public, cast) as (people, _):
-            news, edits = run_data.news(people.population), list(people.edits)
         with database.reading(self.path) as db:
-            data = run_data.totals(self.path, db)
-            data["interventions"] = [run_data.intervention(db, entry) for entry in edits]
+            data = run_data.totals(self.path, db, _progress(db).entry)
             described = database.settings_of(db).get("metric_descriptions", {})
         if public:
-            return _for_watchers(data) | {"news": news, "metricDescriptions": described}
-        return additions(Run(self.path), parent) | data | {"news": news}
+            return _for_watchers(data) | {"metricDescriptions": described}
+        return additions(Run(self.path), parent) | data
 
-    def reach(self, cast: Sequence[str]) -> dict[int, Data]:
+    def reach(self) -> dict[int, Data]:
         """Whom the interventions reached, by their entries."""
-        with self._population(False, cast) as (people, _):
-            edits = list(people.edits)
         with self._reads.lock, database.reading(self.path) as db:
             self._reads.catch_up(db)
+            edits = run_data.interventions(db, _progress(db).entry)
             return run_data.spreads(edits, self._reads.dependencies)
 
     def network(self, cast: Sequence[str]) -> Data:
+        from townsim.runs.report.network import network  # networkx is slow to import
+
         with self._reads.lock, database.reading(self.path) as db:
             self._reads.catch_up(db)
             dependencies = list(self._reads.dependencies)
-        with self._population(False, cast) as (people, _):
-            agents = list(people.population.names)
-        return run_data.network(agents, dependencies) | {"agents": agents}
+            known = list(self._people[False].population.names)
+            agents = list(dict.fromkeys([*known, *run_data.names_of(db), *cast[:MOST_SHOWN]]))
+        return network(agents, dependencies) | {"agents": agents}
 
+    @gc_paused()
     def turns(self, tick: int, agent: str | None) -> Data:
-        """A tick's entries, or those by one agent and those that changed it."""
+        """A tick's entries, or those by one agent and what the others changed in it."""
         with database.reading(self.path) as db:
             select = "SELECT max(entry) FROM ticks WHERE tick < ?"
             after = db.execute(select, (tick,)).fetchone()[0] or 0
@@ -213,13 +220,14 @@ class GrowingRun:
                     turns.add(next(entries_of(db, seen - 1, seen)))
             authors: dict[int, str] = {}
             active = {}
-            later = entries_of(db, after) if agent is None else _entries(db, after, observer=agent)
-            for entry in later:
+            for entry in entries_of(db, after, observer=agent):
                 if entry.tick > tick:
                     break
                 if entry.tick == tick:
                     active[entry.author] = True
-                if agent is None or entry.kind in _ROUNDS or _concerns(entry, agent):
+                if agent not in (None, entry.author):
+                    entry = _with_changes_to(agent, entry)
+                if agent in (None, entry.author) or entry.effects.changes or entry.kind in _ROUNDS:
                     turns.add(entry)
                     authors |= {read.entry: read.author for read in entry.effects.reads}
             part = turns.part((tick, tick), agent)
@@ -283,10 +291,12 @@ class GrowingRun:
         return state
 
 
-def _concerns(entry: Entry, agent: str) -> bool:
-    labels = entry.effects.labels
-    changed = (labels.get(change.entity, "") for change in entry.effects.changes)
-    return entry.author == agent or any(agent in (x, x.partition(".")[0]) for x in changed)
+def _with_changes_to(agent: str | None, entry: Entry) -> Entry:
+    """Another's entry, with only its changes to this agent and to the objects that it holds."""
+    effects = entry.effects
+    own = {x for x, label in effects.labels.items() if agent in (label, label.partition(".")[0])}
+    changes = [change for change in effects.changes if change.entity in own]
+    return entry._replace(effects=replace(effects, changes=changes) if changes else NO_CHANGES)
 
 
 def _apart(parts: dict[Any, Any], start: int, end: int) -> tuple[dict[Any, Any], dict[Any, Any]]:

@@ -1,21 +1,19 @@
 """Gathers all that the report shows of one run file, in one pass over its entries."""
 
-import math
 import re
 import sqlite3
+import sys
 from bisect import bisect_right
 from collections import Counter
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
+import msgspec
 
 from townsim.protocol import ORCHESTRATOR
-from townsim.runs.influence import Influence
 from townsim.runs.read_graph import (
     OUTSIDERS,
-    Entry,
     ReadDependencies,
     ReadDependency,
     agents_of,
@@ -27,14 +25,12 @@ from townsim.runs.read_graph import (
 )
 from townsim.runs.report.page import pack
 from townsim.runs.report.ticks import Population, Turns, clip
-from townsim.state.changes import NO_CHANGES
 from townsim.state.objects.table import class_name
 from townsim.storage import database
 from townsim.storage.activity import steps_after_step_down
 from townsim.storage.model_calls import PERSON, decode_reply, uncommitted_calls
 
 Data = dict[str, Any]
-Point = tuple[float, float]
 _MOST_FOLLOWED, _LAST_FOLLOWED, _MOST_REACHED = 20, 5, 200
 _SHOWN_SETTINGS = (
     *("seed", "schedule", "record", "created", "planned_ticks"),
@@ -43,15 +39,13 @@ _SHOWN_SETTINGS = (
 _MOST_KINDS, _MOST_AGENTS = 12, 8
 _QUOTED_CODE = re.compile(r"\A(?:(?:Line|In \S+, line) \d+: .*\n)+")
 """The lines of a cell that its error begins with."""
-_MOST_EDGES = 20_000
-"""Communities are found on the heaviest edges of each agent, if there are more than these."""
-_MOST_RINGED, _MOST_SPRUNG = 6, 150
-_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
 @gc_paused()
 def run_data(path: Path, start: int | None, end: int | None) -> tuple[Data, dict[str, str]]:
     """What the page needs at once, and the packed parts that it opens later."""
+    from townsim.runs.report.network import network  # networkx is slow to import
+
     with database.reading(path) as db:
         talk = guess_talk(db)
         first, last = span_of(db, start, end)
@@ -59,23 +53,19 @@ def run_data(path: Path, start: int | None, end: int | None) -> tuple[Data, dict
         people = Population(names_of(db))
         turns = Turns(db, first, last, finder.setups)
         dependencies: list[ReadDependency] = []
-        edits = []
         for entry in entries_of(db):
             found = finder.of_entry(entry)
             if first <= entry.tick <= last:
                 dependencies += found
             people.note(entry.tick, entry.effects)
             turns.note(entry)
-            if is_intervention(entry):
-                edits.append(entry._replace(effects=NO_CHANGES))
         turns.close_part(last=True)
         people.note_ticks(db)
         data = totals(path, db) | timeline(people)
+        edits = [each for each in data["interventions"] if first <= each["ranIn"] <= last]
         data |= {
             "lastTick": span_of(db, None, None)[1],
-            "interventions": [intervention(db, entry) for entry in edits],
-            "spreads": spreads([x for x in edits if first <= x.tick <= last], dependencies),
-            "news": news(people),
+            "spreads": spreads(edits, dependencies),
             "talk": sorted(talk),
             "span": [first, last],
             "turns": {"index": turns.index, "end": turns.end, "slots": turns.slot_names}
@@ -99,15 +89,17 @@ def timeline(people: Population) -> Data:
         "map": people.map(),
         "colour": people.colour,
         "story": people.story,
+        "unshown": len(people.left_out),
     }
 
 
-def news(people: Population) -> list[tuple[int, str]]:
-    return [(tick, line) for tick, told in people.story.items() for line in told["news"]]
+def news(db: sqlite3.Connection) -> list[tuple[int, str]]:
+    select = "SELECT tick, json_extract(scene, '$.news') FROM ticks WHERE scene NOT NULL ORDER BY 1"
+    return [(tick, line) for tick, told in db.execute(select) for line in msgspec.json.decode(told)]
 
 
-def totals(path: Path, db: sqlite3.Connection) -> Data:
-    """What a run is, and its sums and series."""
+def totals(path: Path, db: sqlite3.Connection, until: int = sys.maxsize) -> Data:
+    """What a run is, its sums and series, and its interventions up to an entry."""
     settings = database.settings_of(db)
     models = [each for each in settings.get("models", {}).values() if each]
     [(cells,)] = db.execute("SELECT count(*) FROM entries WHERE kind IN ('Cell', 'RefCell')")
@@ -123,6 +115,8 @@ def totals(path: Path, db: sqlite3.Connection) -> Data:
         "ending": _ending(db),
         "cells": cells,
         "metrics": metrics(db),
+        "news": news(db),
+        "interventions": interventions(db, until),
         "failures": failures(db),
         "usage": usage(path, db),
         "steppedDown": list(steps_after_step_down(lambda sql, *v: db.execute(sql, v).fetchall())),
@@ -145,30 +139,29 @@ def _ending(db: sqlite3.Connection) -> Data | None:
     return row and dict(zip(("tick", "hash", "done", "agents"), row, strict=True))
 
 
-def is_intervention(entry: Entry) -> bool:
-    by_hand = entry.author == ORCHESTRATOR and entry.kind in ("Cell", "RefCell")
-    return by_hand and bool(entry.effects.changes or entry.error)
+def interventions(db: sqlite3.Connection, until: int = sys.maxsize) -> list[Data]:
+    """The orchestrator's cells that changed something or failed, up to an entry.
+
+    One that ran after a tick's end is marked at the next tick, or `isLast` if there is none.
+    """
+    rows = db.execute(
+        "SELECT number, tick, number > ticks.entry, tick = (SELECT max(tick) FROM ticks), text, "
+        "error NOT NULL FROM entries LEFT JOIN ticks USING (tick) WHERE author = ? AND number <= ? "
+        "AND kind IN ('Cell', 'RefCell') AND (error NOT NULL OR effects NOT LIKE '[[],%') "
+        "ORDER BY number",
+        (ORCHESTRATOR, until),
+    )
+    return [
+        {"entry": entry, "tick": tick + bool(after and not last), "ranIn": tick}
+        | {"isLast": bool(after and last), "code": clip(code, 500), "failed": bool(failed)}
+        for entry, tick, after, last, code, failed in rows
+    ]
 
 
-def spreads(edits: list[Entry], dependencies: list[ReadDependency]) -> dict[int, Data]:
+def spreads(edits: list[Data], dependencies: list[ReadDependency]) -> dict[int, Data]:
     """Whom the first and the last few interventions reached, by their entries."""
-    numbers = {each.number for each in edits[:_MOST_FOLLOWED] + edits[-_LAST_FOLLOWED:]}
+    numbers = {each["entry"] for each in edits[:_MOST_FOLLOWED] + edits[-_LAST_FOLLOWED:]}
     return {number: _spread(dependencies, number) for number in numbers}
-
-
-def intervention(db: sqlite3.Connection, entry: Entry) -> Data:
-    """An intervention's data. One made between two ticks is marked at the later tick."""
-    select = "SELECT entry FROM ticks WHERE tick IN (?, ?) ORDER BY tick"
-    ends = [end for (end,) in db.execute(select, (entry.tick, entry.tick + 1))]
-    is_after = bool(ends) and ends[0] < entry.number
-    return {
-        "entry": entry.number,
-        "tick": entry.tick + (is_after and len(ends) == 2),
-        "ranIn": entry.tick,
-        "isLast": is_after and len(ends) == 1,
-        "code": clip(entry.text, 500),
-        "failed": entry.error is not None,
-    }
 
 
 def _spread(dependencies: list[ReadDependency], entry: int) -> Data:
@@ -242,88 +235,3 @@ def usage(path: Path, db: sqlite3.Connection) -> dict[str, Any]:
         "played": sorted(played),
         "estimated": estimated,
     }
-
-
-def network(agents: list[str], dependencies: list[ReadDependency]) -> dict[str, Any]:
-    """The influence graph as the page needs it: its reads by tick, communities and layout."""
-    index = {name: i for i, name in enumerate([*agents, *OUTSIDERS])}
-    fields: dict[str, int] = {}
-    reads: list[int] = []
-    for each in dependencies:
-        field = fields.setdefault(each.field, len(fields))
-        reads += each.tick, index[each.writer], index[each.reader], 2 * field + each.talk
-    graph = _heaviest(agents, dependencies)
-    groups = [group for group in graph.communities() if len(group) > 1]
-    loners = set(agents).difference(*groups)
-    positions = _layout(graph, [*groups, loners] if loners else groups)
-    community = {name: number for number, group in enumerate(groups) for name in group}
-    return {
-        "fields": list(fields),
-        "reads": [reads[column::4] for column in range(4)],
-        "community": [community.get(name, -1) for name in agents],
-        "positions": [[round(float(value), 4) for value in positions[name]] for name in agents],
-    }
-
-
-def _heaviest(agents: list[str], dependencies: list[ReadDependency]) -> Influence:
-    weights = Counter((e.writer, e.reader) for e in dependencies if e.is_between_agents)
-    edges = list(weights.items())
-    if len(edges) > _MOST_EDGES:
-        room = dict.fromkeys(agents, max(3, _MOST_EDGES // len(agents)))
-        edges = []
-        for ends, weight in weights.most_common():
-            if room[ends[1]]:
-                room[ends[1]] -= 1
-                edges.append((ends, weight))
-    graph = Influence()
-    graph.add_nodes_from(agents)
-    graph.add_weighted_edges_from((*ends, weight) for ends, weight in edges)
-    return graph
-
-
-def _layout(graph: Influence, groups: list[set[str]]) -> dict[str, Point]:
-    """Each community is a disc, as large as its numbers. The discs stand in a ring."""
-    radii = [math.sqrt(len(group)) for group in groups]
-    around = 2 * sum(radii)
-    ring = max(1.3 * around / math.tau, 1.3 * max(radii)) if len(groups) > 1 else 0
-    scores = {each["agent"]: each["score"] for each in graph.leaders()}
-    positions, done = {}, -radii[0] if radii else 0.0
-    for group, radius in zip(groups, radii, strict=True):
-        angle = math.pi + math.tau * (done + radius) / around
-        done += 2 * radius
-        members = sorted(group, key=lambda name: (-scores[name], name))
-        for name, (x, y) in _disc(graph, members).items():
-            positions[name] = (
-                ring * math.cos(angle) + radius * x,
-                ring * math.sin(angle) + radius * y,
-            )
-    return positions
-
-
-def _disc(graph: Influence, members: list[str]) -> dict[str, Point]:
-    """A few sit in a ring. Of more, the most followed is in the middle, the rest by their ties."""
-    if 1 < len(members) <= _MOST_RINGED:
-        angles = (
-            math.tau * (i / len(members) + (0.25 if len(members) > 2 else 0.5))
-            for i in range(len(members))
-        )
-        return {
-            name: (0.8 * math.cos(a), 0.8 * math.sin(a))
-            for name, a in zip(members, angles, strict=True)
-        }
-    points = [
-        (r * math.cos(i * _GOLDEN_ANGLE), r * math.sin(i * _GOLDEN_ANGLE))
-        for i in range(len(members))
-        for r in [math.sqrt((i + 0.5 * bool(i)) / len(members))]
-    ]
-    if not 1 < len(members) <= _MOST_SPRUNG:
-        return dict(zip(members, points, strict=True))
-    ties: nx.Graph[str] = nx.Graph()
-    ties.add_nodes_from(members)
-    ties.add_edges_from((a, b, graph[a][b]) for a in members for b in graph[a] if b in ties)
-    wished = nx.spring_layout(ties, seed=0)
-    taken = {members[0]: points.pop(0)}
-    for name in members[1:]:
-        taken[name] = min(points, key=lambda point: math.dist(point, wished[name]))
-        points.remove(taken[name])
-    return taken

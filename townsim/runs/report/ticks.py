@@ -5,14 +5,13 @@ import sqlite3
 import sys
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 import msgspec
 
-from townsim.runs.history import state_at
-from townsim.runs.network_layout import network_layout
+from townsim.runs.history import StateAtTick, state_at
 from townsim.runs.read_graph import Entry, kept_of
 from townsim.runs.report.page import pack
 from townsim.runtime.results import describe_change, is_shown, path_of, plain_decoder, short_repr
@@ -118,6 +117,8 @@ _AXES = (("x", "y"), ("col", "row"), ("column", "row"))
 _SPATIAL = {*PLACE_FIELDS, *(name for pair in _AXES for name in pair)}
 _SHORT, _PATIENCE, _MOST_PLACES, _MOST_SPEECH = 60, 20, 400, 40
 _MOST_SEARCHES = 200
+MOST_SHOWN = 10_000
+"""Characters who have had no turn are shown only while there are fewer than these in all."""
 _OF_A_LAYOUT = ("places", "streets", "kinds", "river")
 _OF_THE_MAP = {*_OF_A_LAYOUT, "people", "colour", "grid", "positions", "network"}
 
@@ -183,6 +184,8 @@ class _Space:
         # that grows gets another when it has doubled, or has new nodes.
         is_stale = self._tick > 2 * self._laid_out or not ties.keys() <= self._spots.keys()
         if is_stale and not is_placed:
+            from townsim.runs.network_layout import network_layout  # networkx is slow to import
+
             last: dict[str, list[str]] = {
                 name: next(filter(None, track[::-2]), []) for name, track in ties.items()
             }
@@ -202,6 +205,8 @@ class Population:
         self.names = {name: index for index, name in enumerate(agents)}
         self.followed = set(agents)
         """Those whose fields are known, unlike those that only a scene has named."""
+        self.left_out: set[str] = set()
+        """The characters of a crowd whose fields and positions are not kept."""
         self._traits: dict[str, dict[int, Track]] = {}
         self._index: dict[int, int] = {}
         self._born: dict[int, int] = {}
@@ -224,21 +229,57 @@ class Population:
         self._stored: deque[tuple[int, str]] = deque()
         self._scenes = read_scenes(iter(self._stored.popleft, None))
 
+    def begin(self, tick: int, state: StateAtTick, agents: int, authors: set[str]) -> bool:
+        """Take a state in place of the entries up to it, by `authors`, in a tick with `agents`.
+
+        False if a character has left, since a state does not tell when. It is then of no use.
+        """
+        kinds = {number: kind for number, kind in state.kinds.items() if number > 0}
+        self._note_births(tick, kinds, state.labels)
+        changes = [
+            FieldChange(number, field, False, None, value)
+            for number, fields in state.fields.items()
+            for field, value in fields.items()
+            if number in self._index or field in _SPATIAL or field == RETIRED
+        ]
+        self.note(tick, ChangeSet(changes, labels=state.labels))
+        present = {state.labels[number] for number in self._born}
+        return len(self._born) == agents and authors <= present and not self._retired
+
+    def has_met(self, names: Iterable[str]) -> bool:
+        return all(name in self.followed or name in self.left_out for name in names)
+
+    def admit(self, author: str) -> bool:
+        """List the author of an entry. False if the entries must be given again, with its name.
+
+        In a crowd nearly every tick has new authors, so that waits until there are many.
+        """
+        if author in self.left_out:
+            self.names.setdefault(author, len(self.names))
+            return len(self.names) < 1.1 * len(self.followed)
+        return author in self.followed
+
+    def _note_births(self, tick: int, kinds: dict[int, str], labels: Labels) -> None:
+        kinds = {number: class_name(kind) for number, kind in kinds.items()}
+        self._classes |= {kind for n, kind in kinds.items() if labels.get(n) in self.names}
+        for number, kind in kinds.items():
+            if kind in self._classes:  # also those whose turn never came
+                name = labels.get(number, f"{kind}#{number}")
+                self._born[number] = tick
+                if name in self.names or len(self.names) < MOST_SHOWN:
+                    self.followed.add(name)
+                    self._index[number] = self.names.setdefault(name, len(self.names))
+                else:
+                    self.left_out.add(name)
+
     def note(self, tick: int, effects: ChangeSet) -> None:
         labels = effects.labels
-        self._classes |= {
-            kind for n, kind in effects.created.items() if labels.get(n) in self.names
-        }
-        for number, kind in effects.created.items():
-            if kind in self._classes:  # also those whose turn never came
-                name = labels.get(number, f"{class_name(kind)}#{number}")
-                self._born[number] = tick
-                self.followed.add(name)
-                self._index[number] = self.names.setdefault(name, len(self.names))
+        if effects.created:
+            self._note_births(tick, effects.created, labels)
         for change in effects.changes:
             index, field, value = self._index.get(change.entity), change.field, change.new
-            if field == RETIRED and index is not None:
-                self._retired[index] = tick
+            if field == RETIRED and change.entity in self._born:
+                self._retired[change.entity] = tick
                 continue
             if change.private and self._public:
                 continue
@@ -271,8 +312,8 @@ class Population:
         [(last,)] = db.execute("SELECT max(tick) FROM ticks")
         births = sorted(self._born.values())
         retiring = defaultdict(list)
-        for index, tick in self._retired.items():
-            retiring[max(tick, self._last_tick + 1)].append((index, tick))
+        for number, tick in self._retired.items():
+            retiring[max(tick, self._last_tick + 1)].append((number, tick))
         for tick, entry, agents, roots, scene in db.execute(select, (self._last_tick,)):
             self._last_tick, self._gone = tick, dict(retiring[tick]) | self._gone
             fewer = agents < bisect_right(births, tick) - len(self._gone)
@@ -281,7 +322,7 @@ class Population:
                 kept = set(state_at(db, entry).entities(msgspec.json.decode(roots)))
                 for number, born in self._born.items():
                     if born <= tick and number not in kept:
-                        self._gone.setdefault(self._index[number], tick)
+                        self._gone.setdefault(number, tick)
             if scene is not None:
                 self._stored.append((tick, scene))
                 self._note_scene(*next(self._scenes))
@@ -290,9 +331,12 @@ class Population:
 
     def departures(self) -> dict[int, int]:
         """The tick in which each character that retired or left the world did so."""
-        return self._retired | self._gone
+        gone = self._retired | self._gone
+        return {self._index[number]: tick for number, tick in gone.items() if number in self._index}
 
     def _note_scene(self, tick: int, scene: dict[str, Any]) -> None:
+        if self.left_out:
+            scene = _without(self.left_out, scene)
         self._space.note(tick, scene)
         self.colour = scene.get("colour") or self.colour
         _note(self._layouts, tick, {part: scene.get(part) for part in _OF_A_LAYOUT})
@@ -330,6 +374,17 @@ class Population:
         return {place: [i % across, i // across] for i, place in enumerate(places)}
 
 
+def _without(names: set[str], scene: dict[str, Any]) -> dict[str, Any]:
+    kept = {
+        part: {name: row for name, row in scene[part].items() if name not in names}
+        for part in ("people", "positions", "network")
+        if scene.get(part)
+    }
+    for name, others in kept.get("network", {}).items():
+        kept["network"][name] = [other for other in others if other not in names]
+    return scene | kept
+
+
 def speech_of(speech: Sequence[Sequence[str]]) -> dict[str, Any]:
     """A scene's first remarks, and how many it has."""
     first = [[by, clip(words, 300)] for by, words in speech[:_MOST_SPEECH]]
@@ -343,6 +398,8 @@ def _position(spatial: dict[str, Encoded]) -> list[float] | None:
 
 MAX_BYTES = 100_000_000
 """The limit on packed turns. Later ticks keep only their map and metrics, as the page says."""
+MOST_SET_UP = 50_000
+"""The most changes shown of a setup. The page says how many more there were."""
 _PART_WEIGHT = 5_000
 _QUIET = ("Define", "Cast", "Survey", "BeginTick", "OpenSession", "CloseSession", "CallRoutines")
 
@@ -367,7 +424,7 @@ class Turns:
         self._observed: dict[str, tuple[int, int]] = {}
         self._entries: list[dict[str, Any]] = []
         self._weight = self._bytes = 0
-        self._round = -1
+        self._round, self._setup_room = -1, MOST_SET_UP
         self._figures = figure_keys(self._query, 0, sys.maxsize)
 
     def _query(self, sql: str, *values: Any) -> list[Any]:
@@ -405,7 +462,11 @@ class Turns:
             entry["cell"] = cell
         if kind == "Cell" and self._observed.get(author, (tick,))[0] < tick:
             entry["saw"] = self._observed[author][1]  # its reply came in a later tick
-        entry["changes"] = [self._change(c, effects) for c in effects.changes if is_shown(c)]
+        changes = list(filter(is_shown, effects.changes))
+        if kind == "Setup":
+            changes, rest = changes[: self._setup_room], changes[self._setup_room :]
+            entry["omitted"], self._setup_room = len(rest), self._setup_room - len(changes)
+        entry["changes"] = [self._change(change, effects) for change in changes]
         # Each read is a slot and how far back its write was, which packs well.
         reads = [read for read in effects.reads if read.entry not in self.setups or not tick]
         entry["read"] = [self._slot(read.entity, read.field, labels) for read in reads]
@@ -429,6 +490,8 @@ class Turns:
         return slot, None, clip(text, 2 * MAX_VALUE)
 
     def _slot(self, entity: int, field: str, labels: dict[int, str]) -> int:
+        if (slot := self.slots.get((entity, field))) is not None:
+            return slot
         label = labels.get(entity, f"#{entity}")
         key = (entity if entity > 0 else label, field)  # an object's path changes as it is moved
         slot = self.slots.get(key)

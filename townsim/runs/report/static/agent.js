@@ -114,6 +114,7 @@ function turnSections(view, agent, { entries, calls, problems, sights, active, b
   const done = changesIn(entries.filter((entry) => entry.author !== agent)).filter(
     ([, [slot]]) => journal.slots[slot][0] === agent,
   );
+  const omitted = sum(entries.map((entry) => entry.omitted ?? 0));
   const hasRounds = entries.some((entry) => entry.round);
   const roundNote = (entry) =>
     hasRounds && !OUTSIDERS.includes(agent) && el("p.note", `Round ${entry.round ?? 0}:`);
@@ -172,6 +173,7 @@ function turnSections(view, agent, { entries, calls, problems, sights, active, b
       ? null
       : idleNote(view, active ?? entries.map((entry) => entry.author)),
     sections,
+    omitted > 0 && el("p.note", `${count(omitted, "more change")} of the setup are left out.`),
   ];
 }
 

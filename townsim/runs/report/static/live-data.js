@@ -122,6 +122,8 @@ class LiveView extends View {
   loaded = new Set();
   refreshing = new Set();
   isFollowing = true;
+  /** Whom an intervention reached takes all of a run's reads, so it waits until it is in sight. */
+  wantsReach = false;
   /** Why the run's data could not be loaded. */
   trouble = "";
   /** Why the latest command of a button failed. */
@@ -268,7 +270,8 @@ class LiveView extends View {
     let [start, end] = [Math.max(0, tick - 1), tick];
     while (start > Math.max(0, tick - reach) && !loaded.has(start - 1)) start--;
     while (end < Math.min(lastTick, tick + reach) && !loaded.has(end + 1)) end++;
-    const { tracks, map, story, shape, range, ...rest } = await this.get("ticks", { start, end });
+    const asked = { start, end, tick: Math.max(0, tick - 1) };
+    const { tracks, map, story, shape, range, ...rest } = await this.get("ticks", asked);
     if (range[1] < tick) throw new Error(`The run file has no tick ${tick} any more.`);
     if (`${shape}` !== this.shape || loaded.size * agents > MOST_KEPT) {
       loaded.clear();
@@ -276,13 +279,13 @@ class LiveView extends View {
     }
     this.shape = `${shape}`;
     merge(run, tracks, (track = [], piece) => {
-      spliceTrack(track, piece, range, loaded.has(start - 1));
+      spliceTrack(track, piece, range, loaded.has(range[0] - 1));
       return track;
     });
     merge(run, { map }, (_, value) => value);
     Object.assign(run, rest);
     Object.assign(run.story, story);
-    for (let each = start; each <= end; each++) loaded.add(each);
+    for (let each = range[0]; each <= end; each++) loaded.add(each);
   }
 
   async loadTotals() {
@@ -324,8 +327,22 @@ class LiveView extends View {
     }
   }
 
+  /** A note that stands for an intervention's reach, and has it loaded once the note is seen. */
+  reachToCome() {
+    const note = el("p.note", "Finding whom it reached…");
+    const sight = new IntersectionObserver((changes) => {
+      if (!changes.at(-1).isIntersecting) return;
+      this.wantsReach = true;
+      this.refreshAll();
+    });
+    sight.observe(note);
+    Signal.removals?.push(() => sight.disconnect());
+    return note;
+  }
+
   refreshAll() {
-    const hasEdits = () => this.hasControl && this.run.interventions.some(({ isLast }) => !isLast);
+    this.wantsReach ||= this.status.console?.length > 0;
+    const hasEdits = () => this.wantsReach && this.run.interventions.some(({ isLast }) => !isLast);
     const isReachStale = () => hasEdits() && this.reachRevision !== this.status.revision;
     this.refresh(
       "totals",

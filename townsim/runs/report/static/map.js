@@ -103,9 +103,10 @@ function telling(run) {
     if (name === run.colour) return Number.MAX_VALUE;
     const latest = new Set(tracks.map((track) => track.at(-1)));
     if (worded && latest.size > Math.max(COLOURS.length, tracks.length / 2)) return -0.5;
+    const ofWords = latest.size > COLOURS.length ? 1e9 : 2e9;
     return values.size < 2 || onMap
       ? -1
-      : (worded ? (changes ? 1e9 : 0.5) : 0) + changes + values.size / 1e6;
+      : (worded ? (changes ? ofWords : 0.5) : 0) + changes + values.size / 1e6;
   };
   return Object.keys(run.traits)
     .map((name) => [name, merit(name)])
@@ -258,6 +259,7 @@ function mapCard(view) {
       el("label"),
       el("span.unseen", { role: "status" }),
     ],
+    unshown = el("p.note", { id: "unshown", hidden: "" }),
     chatter = chatterOf(view);
 
   function pointedAt({ target, clientX, clientY }) {
@@ -341,6 +343,8 @@ function mapCard(view) {
       people.show(moment, walks && routeOf, ms);
     }
     list();
+    unshown.hidden = !run.unshown;
+    unshown.textContent = `${count(run.unshown, "more agent")} are left out of the map, its counts and its ties. A crowd is shown by those who have had a turn, and the first of the others.`;
     fill(
       legend,
       field && colours.legend(moment.now),
@@ -419,6 +423,7 @@ function mapCard(view) {
     "map",
     run.map ? "Map" : "Agents",
     [choice, save],
+    unshown,
     stage,
     status,
     legend,

@@ -2,12 +2,16 @@
 
 const hasCells = (run) => run.kind !== "pipeline" || run.cells > 0;
 
+/** In a crowd, `run.agents` lacks most of those who have had no turn. */
+const headcount = (run) => Math.max(run.agents.length, run.ending?.agents ?? 0);
+
 function playersOf(run) {
   const { models, played } = run.usage,
     { person } = run.settings;
   const ruled =
     run.kind === "simulation" && (!run.hasModels || (run.lastTick > 0 && !run.isPublic))
-      ? run.agents.filter((agent) => agent !== person && !played.includes(agent)).length
+      ? headcount(run) -
+        run.agents.filter((agent) => agent === person || played.includes(agent)).length
       : 0;
   return [
     models.map(({ name }) =>
@@ -75,7 +79,7 @@ function runMasthead(run, isLive = false) {
       ],
       (simulated || run.agents.length > 0) && [
         run.kind === "runtime" ? "sessions" : "agents",
-        number(Math.max(run.agents.length, ending?.agents ?? 0)),
+        number(headcount(run)),
       ],
       simulated && ["ticks", number(run.lastTick)],
       hasCells(run) && ["cells", number(run.cells)],
@@ -101,6 +105,7 @@ function reachOf({ entry, tick, ranIn, failed, isLast }, view) {
   if (run.settings.record === "light")
     return el("p.note", "A light record does not say who read it.");
   if (isLast) return el("p.note", "No tick has run since, so it has reached no one yet.");
+  if (!run.spreads && view.hasControl) return view.reachToCome();
   if (!spread || spread.asOf < tick) return null;
   if (!spread.reached) return el("p.note", "No agent read it and then acted.");
   const when = !run.lastTick
@@ -122,7 +127,7 @@ function reachOf({ entry, tick, ranIn, failed, isLast }, view) {
     "details.reached",
     el(
       "summary",
-      `It reached ${number(spread.reached)} of ${count(run.agents.length, "agent")}${when}, ${how}.`,
+      `It reached ${number(spread.reached)} of ${count(headcount(run), "agent")}${when}, ${how}.`,
     ),
     el("p", spread.first.map(name), more > 0 && ` and ${number(more)} more`),
   );
