@@ -298,12 +298,20 @@ def report(
         parts.append(f"Error:\n{fenced(error)}")
     elif sealed:
         parts.append(wording.get("sealed", Prompt.sealed))
-    elif (changes := result._unanswered) or not parts:
-        told = "; ".join(map(str, changes[:MAX_CHANGES_TOLD]))
-        more = len(changes) - MAX_CHANGES_TOLD
-        told += f"; and {more} more." if more > 0 else ""
-        parts.append(filled(wording.get("done", Prompt.done), changes=told))
+    else:
+        texts, count = result._unanswered_texts(MAX_CHANGES_TOLD)
+        told = "; ".join(texts) + (
+            f"; and {count - len(texts)} more." if count > len(texts) else ""
+        )
+        if count or not parts:
+            parts.append(_done(told, wording))
     return "\n".join(filter(None, parts)) or "Done."
+
+
+def _done(changes: str, wording: Wording) -> str:
+    if "done" in wording:
+        return filled(wording["done"], changes=changes)
+    return f"Done. {changes}".rstrip()
 
 
 def with_notes(prompt_context: PromptContext, notes: Mapping[str, str]) -> PromptContext:

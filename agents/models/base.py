@@ -122,7 +122,7 @@ class Usage:
             cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
             reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
             estimated=self.estimated or other.estimated,
-            cost=_total_cost((self, other)),
+            cost=None if self.cost is other.cost is None else _total_cost((self, other)),
         )
 
 

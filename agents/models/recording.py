@@ -33,6 +33,7 @@ from townsim.storage.images import load_images, store_images
 from townsim.storage.model_calls import ASIDES, CallRow, Conversations, StoredReply
 
 _DIGEST, _HAS_LIMIT = attrgetter("_digest"), attrgetter("has_limit")
+_TEXTS = attrgetter("text", "reasoning", "finish_reason", "provider_data")
 _COMMIT_AFTER = 0.05
 """Seconds for which replies gather while more are on their way. The lock file holds them."""
 
@@ -80,6 +81,11 @@ def to_stored(result: Reply | ModelError) -> StoredReply:
     )
 
 
+def _is_kept_whole(reply: Reply, stored: StoredReply) -> bool:
+    is_plain = reply.tool_calls == reply.notes == () and reply.usage.calls == 1
+    return is_plain and _TEXTS(reply) == _TEXTS(stored)
+
+
 def from_stored(stored: StoredReply) -> Reply:
     """The reply. If an error came in its place, that is raised."""
     if stored.overflow:
@@ -118,7 +124,8 @@ def save_conversation(conversations: Conversations, conversation: Conversation, 
     state.pending, state.task = tuple(map(valid_text, state.pending)), valid_text(state.task)
     if conversation.system and state.system is None:
         state.system = conversations.number_of_text(conversation.system)
-    state.images = store_images(conversations.file, conversation.pending_images)
+    images = conversation.pending_images
+    state.images = store_images(conversations.file, images) if images else []
     conversations.save_conversation(
         conversation.name, entry, conversation.history, state, conversation.memories.unsaved
     )
@@ -197,7 +204,7 @@ class CallRecorder:
         cached = cached or (cache and cache.lookup(digest)) or None
         self._in_flight += 1
         try:
-            stored = cached or await self._call(model, request, above)
+            stored, reply = (cached, None) if cached else await self._call(model, request, above)
         finally:
             self._in_flight -= 1
             if not self._in_flight and isinstance(self._due, asyncio.TimerHandle):
@@ -223,7 +230,7 @@ class CallRecorder:
             raise
         if file is None and request.purpose not in ASIDES:
             self._calls.append(CallRow(key[0], key[2], request.messages[-1].content, stored))
-        return from_stored(stored)
+        return reply or from_stored(stored)
 
     def typed(
         self, key: CallKey, person: Model, request: Request, read: Callable[[], str | Reply]
@@ -244,7 +251,8 @@ class CallRecorder:
 
     async def _call(
         self, model: Model, request: Request, above: Sequence[BudgetTracker]
-    ) -> StoredReply:
+    ) -> tuple[StoredReply, Reply | None]:
+        """What to store, and the reply itself if a resumed run would read the same from that."""
         trackers = (self.tracker, *above)
         if not any(map(_HAS_LIMIT, trackers)):
             return await self._pay(model, request, trackers)
@@ -255,7 +263,7 @@ class CallRecorder:
 
     async def _pay(
         self, model: Model, request: Request, trackers: Sequence[BudgetTracker]
-    ) -> StoredReply:
+    ) -> tuple[StoredReply, Reply | None]:
         if self._broken is not None:
             raise self._broken
         result: Reply | ModelError
@@ -269,7 +277,8 @@ class CallRecorder:
             result = error
         for tracker in trackers:
             tracker.charge(request, result.usage if isinstance(result, Reply) else Usage())
-        return to_stored(result)
+        stored = to_stored(result)
+        return stored, result if type(result) is Reply and _is_kept_whole(result, stored) else None
 
     def _commit(self) -> None:
         assert self.conversations is not None

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from townsim.agents.models.base import Usage, money_spent
@@ -177,6 +178,7 @@ class RunEnded(Event):
 
 
 E = TypeVar("E", bound=Event)
+_KIND = itemgetter(0)
 
 
 def describe_error(error: BaseException) -> str:
@@ -214,7 +216,7 @@ class EventStream:
 
     def wants(self, kind: type[Event]) -> bool:
         """Whether anyone subscribes to this kind. If not, its events need not be built."""
-        return any(issubclass(kind, wanted) for wanted, _ in self._subscribers.values())
+        return issubclass(kind, tuple(map(_KIND, self._subscribers.values())))
 
     def publish(self, event: Event) -> None:
         for kind, subscriber in self._subscribers.values():

@@ -130,6 +130,15 @@ def describe_change(
     return Change(author=author, entity=entity, field=field, old=old, new=new, edits=tuple(texts))
 
 
+def _text_of(change: FieldChange, effects: ChangeSet) -> str:
+    """The text of the `Change`, which the usual change of a number or a text does without."""
+    old, new, field = change.old, change.new, change.field
+    is_plain = type(old) in PRIMITIVE_TYPES and type(new) in PRIMITIVE_TYPES and not change.edits
+    if is_plain and field and field != RETIRED and (label := effects.labels.get(change.entity)):
+        return f"{label}.{field}: {short_repr(old)} → {short_repr(new)}"
+    return str(describe_change(change, "", effects.labels, effects.objects))
+
+
 def _edit_text(edit: Edit, decode: Callable[[Any], Any]) -> str:
     path = "".join(f"[{short_repr(decode(key))}]" for key in edit.path)
     value = short_repr(decode(edit.value))
@@ -227,14 +236,23 @@ class CellResult:
         parts = [part for part in self._parts if not part.is_answered]
         return self.changes if len(parts) == len(self._parts) else self._changes_in(parts)
 
+    def _unanswered_texts(self, most: int) -> tuple[list[str], int]:
+        """The texts of the first of those changes, and the number of all."""
+        shown = self._shown_in([part for part in self._parts if not part.is_answered])
+        return [_text_of(change, self._effects) for change in shown[:most]], len(shown)
+
     def _changes_in(self, parts: list[p.Outcome]) -> list[Change]:
-        effects = self._effects
+        labels, objects = self._effects.labels, self._effects.objects
+        return [describe_change(x, self.author, labels, objects) for x in self._shown_in(parts)]
+
+    def _shown_in(self, parts: list[p.Outcome]) -> list[FieldChange]:
         return [
-            describe_change(change, self.author, effects.labels, effects.objects)
+            change
             for part in parts
             for exceptions in [set(part.other_changes)]
             for change in part.effects.changes
-            if self._sees(change, exceptions) and is_shown(change)
+            if not (change.private or change.edits)
+            or (self._sees(change, exceptions) and is_shown(change))
         ]
 
     @cached_property

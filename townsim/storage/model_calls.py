@@ -179,7 +179,7 @@ class Conversations:
 
     def __init__(self, file: RunFile) -> None:
         self.file = file
-        self._last = {
+        self._last: dict[str, int] = {
             table: file.query(f"SELECT coalesce(max(id), 0) FROM {table}")[0][0]
             for table in ("texts", "messages", "calls")
         }
@@ -189,9 +189,9 @@ class Conversations:
         self._chains: dict[str, Chain] = {}
 
     def _add(self, table: str, *values: Any) -> int:
-        self._last[table] += 1
-        self.file.put(table, (self._last[table], *values))
-        return int(self._last[table])
+        number = self._last[table] = self._last[table] + 1
+        self.file.put(table, (number, *values))
+        return number
 
     def forget(self, agent: str) -> None:
         """Free what is remembered of an agent's conversation. The file still has all of it."""
@@ -217,23 +217,28 @@ class Conversations:
     def _messages(self, agent: str | None, messages: Sequence[MessageRow]) -> int | None:
         """Store what is new in the agent's conversation. With no agent, they stand alone."""
         known = [] if agent is None else self._chains.setdefault(agent, [])
-        before, same = self._latest.get(agent, ()), 0
-        if before and messages[: len(before) - 1] == before[:-1]:  # mostly by identity, so quick
-            same = len(before) - (messages[len(before) - 1 : len(before)] != before[-1:])
-        for index in range(same, len(messages)):
-            message = messages[index]
-            calls = message.tool_calls and to_json(
-                [(x.name, x.arguments) for x in message.tool_calls]
-            )
-            images = to_json(store_images(self.file, message.images)) if message.images else None
-            data = message.provider_data or None
-            row = (message.role, message.content, calls or None, data, images)
+        before = self._latest.get(agent, ())
+        same = len(before)
+        if messages[:same] != before:  # mostly by identity, so quick
+            same = same - 1 if same and messages[: same - 1] == before[:-1] else 0
+        for index, message in enumerate(messages[same:], same):
+            row = self._row_of(message)
             if index >= len(known) or known[index][1:] != row:
                 parent = known[index - 1][0] if index else None
                 known[index:] = [(self._add("messages", parent, *row), *row)]
         if agent is not None:
             self._latest[agent] = messages
         return known[len(messages) - 1][0] if messages else None
+
+    def _row_of(self, message: MessageRow) -> tuple[str, str, str | None, str | None, str | None]:
+        calls, images = message.tool_calls, message.images
+        return (
+            message.role,
+            message.content,
+            to_json([(call.name, call.arguments) for call in calls]) if calls else None,
+            message.provider_data or None,
+            to_json(store_images(self.file, images)) if images else None,
+        )
 
     def record_call(
         self,
@@ -345,7 +350,8 @@ class Conversations:
         new_memories: Sequence[tuple[int, str, float, bool]],
     ) -> None:
         with self.file.lock:
-            self.file.put("memories", *((agent, entry, *memory) for memory in new_memories))
+            if new_memories:
+                self.file.put("memories", *((agent, entry, *memory) for memory in new_memories))
             self.file.put("minds", (agent, entry, self._messages(agent, history), to_json(state)))
 
     def unreported_cells(self, agent: str) -> list[PastCell]:

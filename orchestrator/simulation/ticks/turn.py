@@ -55,7 +55,7 @@ class Observed(NamedTuple):
     """The number of the journal entry that holds the observation."""
 
 
-class Decided(NamedTuple):
+class Decided(msgspec.Struct):
     """The outcome of asking a model, before the turn has accepted it."""
 
     conversation: Conversation
@@ -91,8 +91,9 @@ class TickCalls:
         return calls
 
     def _next(self, participant: Participant) -> CallKey:
-        self.made[participant.name] += 1
-        return self.tick, participant.name, self.made[participant.name]
+        name = participant.name
+        number = self.made[name] = self.made.get(name, 0) + 1
+        return self.tick, name, number
 
     async def ask(
         self, participant: Participant, request: Request, number: int | None = None
@@ -179,9 +180,9 @@ class Turn(AgentLoop):
     def observation(self) -> p.Observe:
         assert self.participant.model is not None
         state, model = self.conversation.state, name_of(self.participant.model)
-        if self._observation_entry is None:
+        if self._observation_entry is None and (state.retry or state.stepped_down):
             self.conversation.retry_code(self.tick, model)
-        if self._reason_to_step_down():
+        if state.code_stats.bad and self._reason_to_step_down():
             self.conversation.step_down(self.tick, model)
             self.stepped_down = True
         if (
@@ -241,7 +242,8 @@ class Turn(AgentLoop):
         )
 
     async def decide_and_accept(self) -> None:
-        self.accept(await self.decide())
+        """Take `decide` and `accept` as one, with no copy of the conversation."""
+        self._count((await self._decide_in(self.conversation)).decision)
 
     async def decide(self) -> Decided:
         """Ask the model, in a copy of the conversation: the original may be saved meanwhile."""
@@ -251,6 +253,9 @@ class Turn(AgentLoop):
                 conversation.memories, {id(conversation.config.memory): conversation.config.memory}
             )
             conversation.memories.unsaved = []
+        return await self._decide_in(conversation)
+
+    async def _decide_in(self, conversation: Conversation) -> Decided:
         try:
             return Decided(
                 conversation,
@@ -263,7 +268,6 @@ class Turn(AgentLoop):
 
     def accept(self, decided: Decided) -> None:
         """Count a step, and adopt the conversation and the decision that `decide` gave."""
-        self.steps += 1
         self.conversation.history, self.conversation.state = (
             decided.conversation.history,
             decided.conversation.state,
@@ -273,12 +277,16 @@ class Turn(AgentLoop):
         if decided.conversation.memories is not self.conversation.memories:
             for reflection in decided.conversation.memories.unsaved:
                 self.conversation.memories.add(reflection)
-        if isinstance(decided.decision, ModelError):
-            self._decision, self._failure = None, str(decided.decision)
-            self.calls.lost_turns.lost(decided.decision, has_model=True)
+        self._count(decided.decision)
+
+    def _count(self, decision: Decision | ModelError) -> None:
+        self.steps += 1
+        if isinstance(decision, ModelError):
+            self._decision, self._failure = None, str(decision)
+            self.calls.lost_turns.lost(decision, has_model=True)
         else:
             self.calls.lost_turns.model_played()
-            self._decision = decided.decision
+            self._decision = decision
 
     def catch_up(
         self, calls: TickCalls, tick: int, problem: Callable[[str, str], None], *, sealed: bool
