@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from townsim.kernel.cells.output import capturing
 from townsim.kernel.dice import Dice
+from townsim.kernel.world_code import WorldCode
 from townsim.state.actions import Action, Secrets
 from townsim.state.permissions.rights import Rights
 from townsim.state.transaction import Transaction
@@ -24,10 +25,11 @@ class ActionCalls:
     Without a committer, `final` has no effect: no agent can make that work fail afterwards.
     """
 
-    __slots__ = ("_committer", "_dice", "exposed", "is_final")
+    __slots__ = ("_code", "_committer", "_dice", "exposed", "is_final")
 
-    def __init__(self, dice: Dice, committer: Committer | None = None) -> None:
+    def __init__(self, dice: Dice, code: WorldCode, committer: Committer | None = None) -> None:
         self._dice = dice
+        self._code = code
         self._committer = committer
         self.is_final = False
         self.exposed: dict[Action, str] = {}
@@ -46,7 +48,7 @@ class ActionCalls:
         secrets: Secrets = {}
         self.is_final, steps, capture = False, len(txn.undo), capturing.get()
         printed = capture and capture.length
-        if dice.shared:
+        if dice.shared or not self._code.may_draw(action, (*args, *kwargs.values())):
             result = action.for_session(txn, self, secrets, rights, entity, args, kwargs)
             drew = False
         else:

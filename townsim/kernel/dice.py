@@ -41,29 +41,34 @@ class Dice:
         """The hook or query that is running, whose counts are not kept. None for a cell."""
         self._stream: Stream | None = None
         """The stream of the running code, outside its actions."""
+        self._with_numpy = True
+        """False while code runs that cannot reach numpy, whose generator is then left alone."""
 
-    def start(self, author: str, tick: int, occasion: object) -> None:
+    def start(self, author: str, tick: int, occasion: object, with_numpy: bool = True) -> None:
         """Start the stream of a hook or a query. The same occasion gets the same numbers."""
         self._author, self._used, self._occasion = author, _none_used(tick), occasion
         self._stream = _stream(self.seed, author, tick, occasion)
-        self._stream.start()
+        self._with_numpy = with_numpy
+        self._stream.start(with_numpy)
 
-    def start_segment(self, author: str, tick: int) -> None:
+    def start_segment(self, author: str, tick: int, with_numpy: bool = True) -> None:
         """Start a stream that none of the author's cells has used."""
         used = self._counts_of(author, tick)
         self._author, self._used, self._occasion = author, used, None
         number = f"{used.own} after {used.stops}" if used.stops else used.own + 1
         self._stream = stream = _stream(self.seed, author, tick, number)
-        stream.start()
+        self._with_numpy = with_numpy
+        stream.start(with_numpy)
 
     def was_used(self) -> bool:
         """Whether the running code has drawn from its stream."""
-        return self._stream is not None and self._stream.was_used()
+        return self._stream is not None and self._stream.was_used(self._with_numpy)
 
     def end_segment(self) -> None:
         stream, self._stream = self._stream, None
-        if stream is not None and self._occasion is None and stream.was_used():
-            self.counts[self._author] = self._used._replace(own=self._used.own + 1)
+        if stream is not None and self._occasion is None and stream.was_used(self._with_numpy):
+            tick, stops, own, actions = self._used
+            self.counts[self._author] = StreamCounts(tick, stops, own + 1, actions)
 
     @contextmanager
     def aside(self, occasion: str) -> Iterator[None]:

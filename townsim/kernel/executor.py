@@ -18,6 +18,7 @@ from townsim.errors import Refused
 from townsim.kernel.action_calls import ActionCalls
 from townsim.kernel.cells.output import Capture, capturing, reclaim_streams
 from townsim.kernel.dice import Dice
+from townsim.kernel.world_code import WorldCode
 from townsim.protocol import Failure, Outcome
 from townsim.protocol.types import Limits
 from townsim.state.changes import FieldChange
@@ -67,7 +68,8 @@ class Executor:
         self.entry = 0
         """The number of the journal entry that is running."""
         self.dice = Dice(seed, shared=store.format == 1)
-        self.calls = ActionCalls(self.dice)
+        self.world_code = WorldCode(store)
+        self.calls = ActionCalls(self.dice, self.world_code)
         """The supervisor of actions, for work that does not set its own."""
         self.veto: Callable[[Transaction, list[FieldChange]], None] | None = None
         """Sees each transaction just before it commits, and may raise."""

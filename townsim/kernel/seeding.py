@@ -22,6 +22,8 @@ _Twister: Any = random.Random.__base__
 _seed_twister = _Twister.seed
 _TWISTER_BYTES = 4 * 624 + 4
 _NUMPY = "numpy.random"
+_HASHER = hashlib.blake2b(digest_size=8)
+_LAYOUTS = ["\0".join(["%s"] * count) for count in range(10)]
 _REBUILDERS = (
     f"{_NUMPY}._pickle",
     "townsim.kernel",
@@ -33,8 +35,9 @@ _REBUILDERS = (
 
 def digest(*parts: object) -> int:
     """A number that depends on the parts alone, in every process and Python."""
-    text = "\0".join(map(str, parts))
-    return int.from_bytes(hashlib.blake2b(text.encode("utf-8", "replace"), digest_size=8).digest())
+    hasher = _HASHER.copy()  # which takes a third of the time of making one
+    hasher.update((_LAYOUTS[len(parts)] % parts).encode("utf-8", "replace"))
+    return int.from_bytes(hasher.digest())
 
 
 def _memory(address: int, size: int, owner: object = None) -> memoryview:
@@ -107,7 +110,7 @@ class Stream:
         self.seed = seed
         self._python = self._numpy = b""
 
-    def start(self) -> None:
+    def start(self, with_numpy: bool = True) -> None:
         """Make the global generators give this stream, from its beginning."""
         now = _process
         if self._python:
@@ -116,6 +119,8 @@ class Stream:
             _seed_twister(_GLOBAL, self.seed)
             self._python = _STATE.tobytes()
         _GLOBAL.gauss_next, now.stream, now.seeds_given = None, self, 0
+        if not with_numpy:
+            return
         if self._numpy and now.get_bits() is now.bits:
             now.state[:], now.reserve[:] = self._numpy, now.no_reserve
         elif now.numpy is not None:
@@ -128,15 +133,12 @@ class Stream:
         now.numpy.seed(self.seed >> 32)  # which also empties the reserve
         self._numpy = now.state.tobytes()
 
-    def was_used(self) -> bool:
+    def was_used(self, with_numpy: bool = True) -> bool:
         """Whether the generators have moved since `start`."""
         now = _process
-        return (
-            _STATE.tobytes() != self._python
-            or now.state.tobytes() != self._numpy
-            or now.get_bits() is not now.bits
-            or now.seeds_given > 0
-        )
+        if now.seeds_given or _STATE.tobytes() != self._python:
+            return True
+        return with_numpy and (now.state.tobytes() != self._numpy or now.get_bits() is not now.bits)
 
 
 Kept = tuple[Any, ...]

@@ -29,7 +29,6 @@ from townsim.kernel.cells.compile import (
 )
 from townsim.kernel.cells.display import CellDisplay, display
 from townsim.kernel.cells.hashing import start_hashes, with_stable_hash
-from townsim.kernel.cells.library_use import may_reach_libraries
 from townsim.kernel.cells.output import Capture
 from townsim.kernel.cells.proxies import BridgeCall, running_cell
 from townsim.kernel.cells.suspend import CallBatcher, Stack, incoming, no_running_loop, outgoing
@@ -60,7 +59,6 @@ from townsim.state.codec.encoding import PRIMITIVE_TYPES
 from townsim.state.objects.barriers import BASE_CALL
 from townsim.state.objects.tracker import NOTHING_REACHED, Reached
 from townsim.state.permissions.rights import CELL_MODULE, authority
-from townsim.state.records import EntityBase
 from townsim.state.schema import schema_of
 from townsim.state.transaction import Transaction
 from townsim.state.world import has_retired
@@ -124,28 +122,28 @@ class CellRun:
         self._savepoint = SessionSavepoint(session)
         self._at_start = self._savepoint.variables
 
-    def _begin_segment(self, txn: Transaction) -> None:
+    def _begin_segment(self, txn: Transaction, names_objects: bool = True) -> None:
         objects = txn.store.objects
         if self.cell.sealed:
             self._moves = SealedMoves(self.executor, self.session, txn, self.cell.round)
             self._moves.make_earlier()
-        if objects.heap.nodes and BASE_CALL.search(self.cell.source):
-            objects.open_from_now_on()
-        objects.reach.by_names(self._names, self.session.namespace)
-        if objects.heap.frames and _FRAME_MEMORY.search(self.cell.source):
-            objects.reach.frames()
-        self.cells.count(self.session)
-        if objects.is_used or not _LIST_NAMES.isdisjoint(self._names):
+        if names_objects or objects.heap.nodes or objects.is_used:
+            if objects.heap.nodes and BASE_CALL.search(self.cell.source):
+                objects.open_from_now_on()
+            objects.reach.by_names(self._names, self.session.namespace)
+            if objects.heap.frames and _FRAME_MEMORY.search(self.cell.source):
+                objects.reach.frames()
             self._lend_shared_names()
+        self.cells.count(self.session)
 
     def _work(self, txn: Transaction) -> None:
-        cells, cell, session = self.cells, self.cell, self.session
-        if self.executor.deadline.is_cancelled():
+        cells, cell, session, executor = self.cells, self.cell, self.session, self.executor
+        if executor.deadline.is_cancelled():
             raise OutOfTime
         running_cell.set(self)
         start_hashes(session.cells_run)
         self._txn, txn.is_sealed = txn, cell.sealed
-        self._actions = txn.supervisor = ActionCalls(self.executor.dice, self)
+        self._actions = txn.supervisor = ActionCalls(executor.dice, executor.world_code, self)
         namespace = session.namespace
         if cell.fresh:  # only now, so that a habit keeps what it was defined with
             for name in session.variables().keys() - {*session.descriptions, KEPT_AS}:
@@ -155,9 +153,14 @@ class CellRun:
             cells.bind_classes(session, self._names)
         if self._hidden:
             self._bind_for_this_cell(txn)
-        self._begin_segment(txn)
+        kinds = cells.kinds_named(namespace, self._names)
+        names_objects = not kinds <= txn.store.classes
+        self._begin_segment(txn, names_objects)
         try:
-            if cells.may_use_libraries(session, cell.source, self._names):
+            is_simple = not (names_objects or "import" in cell.source)
+            if is_simple and kinds:
+                is_simple = executor.world_code.is_plain()
+            if not is_simple and cells.has_display(session):
                 self._display = CellDisplay(session.display, namespace, self.segments.capture)
                 self._display.enter()
             evaluate(code, namespace)
@@ -440,7 +443,6 @@ class Cells:
         self.helper_names = frozenset(names)
         """The helpers that a variable of the same name does not put out of reach."""
         self._unhidden = HelperNames(self.helper_names)
-        self._classes_seen, self._reaches_libraries = 0, False
         self._indirect_names = {*helpers, *_LIST_NAMES, "eval", "exec"}
         """The builtins that can lead to an object which the cell does not name."""
         self.transfer = Transfer(executor.store, self.sessions)
@@ -451,25 +453,18 @@ class Cells:
         # Freeing a stack would run its `finally` blocks, with no clock and no transaction.
         self._abandoned: list[CellRun] = []
 
-    def may_use_libraries(self, session: SessionState, source: str, names: Iterable[str]) -> bool:
-        """Whether a cell needs its session's figures and display options. Others pay nothing."""
-        checks, store = self.enforcer.checks, self.executor.store
-        if store.format == 1 or (session.plays and checks.imports and not checks.packages):
-            return False
-        if "import" in source or not self._indirect_names.isdisjoint(names):
-            return True
-        own, shared, names_entity = session.namespace, self.sessions.shared, False
-        for name in names:
-            if name in own or name in shared:
-                kind = type(own[name] if name in own else shared[name])
-                if issubclass(kind, EntityBase):
-                    names_entity = True
-                elif kind not in PRIMITIVE_TYPES:
-                    return True
-        if self._classes_seen != len(store.classes):
-            self._reaches_libraries = may_reach_libraries(store.classes)
-            self._classes_seen = len(store.classes)
-        return names_entity and (self._reaches_libraries or store.has_objects)
+    def kinds_named(self, namespace: dict[str, Any], names: tuple[str, ...]) -> set[type]:
+        """The classes of what a cell's names stand for, but for numbers, text and the like."""
+        if not self._indirect_names.isdisjoint(names):
+            return {object}
+        own, shared = map(namespace.get, names), map(self.sessions.shared.get, names)
+        return {*map(type, own), *map(type, shared)} - PRIMITIVE_TYPES
+
+    def has_display(self, session: SessionState) -> bool:
+        """Whether a session could have figures and display options of its own."""
+        checks = self.enforcer.checks
+        has_no_packages = session.plays and checks.imports and not checks.packages
+        return self.executor.store.format > 1 and not has_no_packages
 
     def count(self, session: SessionState) -> None:
         """Give the session's next segment its own random numbers."""

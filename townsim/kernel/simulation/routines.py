@@ -31,6 +31,7 @@ from townsim.state.actions import Action
 from townsim.state.changes import NO_CHANGES, FieldRead
 from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.objects.statics import statics_of
+from townsim.state.objects.strategies import address_of
 from townsim.state.permissions.rights import WORLD, Rights, run_as
 from townsim.state.records import EntityBase, Record
 from townsim.state.schema import true_name
@@ -42,13 +43,15 @@ _NAME = "routine_function"
 _SUSPENDS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
-class _Held(NamedTuple):
+class _Held(msgspec.Struct):
     """A function that waits for its turn."""
 
     function: Callable[[], object]
     rights: Rights
     reads: dict[tuple[Record, str], FieldRead]
     """What `routine()` read, if no observation has recorded it."""
+    is_bare: bool = False
+    """Whether it is known to lead to no plain object."""
 
 
 class _Code(NamedTuple):
@@ -93,6 +96,10 @@ class Routines:
         self.any_draws = False
         """Whether a routine of those classes has drawn a random number."""
         self._codes: dict[int, tuple[CodeType, _Code]] = {}
+        self._methods: dict[object, _Code] = {}
+        """The same for the characters' own methods, which most routines give."""
+        self._watch = _FinalActionWatch()
+        self._calls = ActionCalls(self.executor.dice, self.executor.world_code, self._watch)
 
     def label(self, function: Any) -> str:
         """What stands for a function's code in the record, such as `Trader.trade()`."""
@@ -111,12 +118,12 @@ class Routines:
             else:
                 return _Code(f"{type(function).__name__}()", True)
         code = function.__code__
-        if (known := self._codes.get(id(code))) is None:
+        if (known := self._codes.get(address_of(code))) is None:
             if code.co_flags & _SUSPENDS:
                 raise WorldError("its function must run to its end: no async, no yield")
             name = code.co_qualname.replace(".<locals>", "").replace(".<lambda>", "")
             found = _Code(f"{name}()", statics_of(function) is not None)
-            known = self._codes[id(code)] = code, found
+            known = self._codes[address_of(code)] = code, found
         return known[1]
 
     def hold(self, rights: Rights, function: Callable[[], object], *, is_plain: bool) -> None:
@@ -138,28 +145,28 @@ class Routines:
 
         def work(txn: Transaction) -> p.Routines:
             labels: dict[str, int] = {}
-            chosen = []
+            chosen, objects, rights_of = [], txn.store.objects, self.sessions.rights_of
             with txn.looking("an observation", recorded=True):
                 for name in entry.sessions:
-                    rights = txn.opener = self.sessions.rights_of(name)
+                    rights = txn.opener = rights_of(name)
                     if seeds_each:
-                        executor.dice.start(name, tick, occasion)
+                        executor.dice.start(name, tick, occasion, with_numpy)
                     txn.reads = {}
                     try:
                         result = run_as(txn, rights, _routine_of, rights.me)
-                        label = self.label(result) if callable(result) else ""
+                        label, is_bare = ("", True) if result is None else self._about(result, rights)
                     except Exception:
                         break
-                    if txn.store.objects.is_used or not (label or result is None or result == ""):
+                    if objects.is_used or not (label or result is None or result == ""):
                         break
                     if label:
-                        held[name] = _Held(result, rights, txn.reads)
+                        held[name] = _Held(result, rights, txn.reads, is_bare)
                     chosen.append(labels.setdefault(label, len(labels)))
             txn.reads, txn.opener = {}, rights_of_batch
             self.any_draws = seeds_each or executor.dice.was_used()
             return p.Routines(list(labels), chosen)
 
-        rights_of_batch = Rights(WORLD.name)
+        rights_of_batch, with_numpy = Rights(WORLD.name), not executor.world_code.is_plain()
         executor.dice.start(WORLD.name, tick, occasion)
         outcome = executor.attempt(
             rights_of_batch, work, lambda error: hook_failure(error, ""), executor.limits.time
@@ -171,29 +178,38 @@ class Routines:
             self.held.update(held)
         return outcome
 
+    def _about(self, result: Any, rights: Rights) -> tuple[str, bool]:
+        """The label of what a routine gave, and whether that surely leads to no plain object."""
+        if type(result) is not MethodType or result.__self__ is not rights.me:
+            return self.label(result) if callable(result) else "", False
+        if (known := self._methods.get(result.__func__)) is None:
+            known = self._methods[result.__func__] = self._known(result)
+        return known.label, not known.uses_globals
+
     def run(self, cell: p.Cell) -> p.Outcome:
         executor, held = self.executor, self.held.pop(cell.session, None)
         if held is None:
             message = f"routine() gave {cell.session} no function this time. {UNCHANGED}."
             return p.Outcome(p.Failure("WorldError", message))
-        rights = held.rights
-        is_plain = not (cell.sealed or executor.dice.shared or executor.store.has_final_action)
-        if not is_plain or has_retired(rights.me):
+        dice, watch = executor.dice, self._watch
+        if cell.sealed or dice.shared or executor.store.has_final_action:
+            return self._run_in_session(cell, held)
+        if has_retired(held.rights.me):
             return self._run_in_session(cell, held)
 
         def work(txn: Transaction) -> None:
-            txn.supervisor = ActionCalls(executor.dice, watch)
+            txn.supervisor = self._calls
             self._call(txn, held)
             if watch.has_met_one:  # though the function caught that
                 raise _Final
             if self.sessions.read_only:
                 check_read_only_entities(self.sessions, txn)
 
-        watch, counts = _FinalActionWatch(), executor.dice.counts.get(cell.session)
-        executor.dice.start_segment(cell.session, executor.tick)
-        outcome = executor.attempt(rights, work, _explain, executor.limits.time)
+        watch.has_met_one, counts = False, dice.counts.get(cell.session)
+        dice.start_segment(cell.session, executor.tick, not executor.world_code.is_plain())
+        outcome = executor.attempt(held.rights, work, _explain, executor.limits.time)
         if watch.has_met_one:  # all is undone, and it begins again with the same random numbers
-            executor.dice.counts[cell.session] = counts or StreamCounts(executor.tick)
+            dice.counts[cell.session] = counts or StreamCounts(executor.tick)
             return self._run_in_session(cell, held)
         if outcome.failure is not None:
             outcome.failure.message += f" {UNCHANGED}."
@@ -209,10 +225,10 @@ class Routines:
             builtins.pop(_NAME, None)
 
     def _call(self, txn: Transaction, held: _Held) -> None:
-        if self._leads_to_objects(held.function):
+        if not held.is_bare and self._leads_to_objects(held.function):
             txn.store.objects.reach.save([held.function], None)
         try:
-            if isinstance(result := held.function(), CoroutineType | GeneratorType):
+            if isinstance(result := held.function(), (CoroutineType, GeneratorType)):
                 result.close()
                 raise WorldError(f"{result.__qualname__}() did not run: no async, no yield")
         finally:

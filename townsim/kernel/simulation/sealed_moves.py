@@ -94,7 +94,7 @@ class RevealedMoves(SealedMoves):
         self, executor: Executor, session: SessionState, txn: Transaction, round: int
     ) -> None:
         super().__init__(executor, session, txn, round)
-        self.calls = ActionCalls(executor.dice, self)
+        self.calls = ActionCalls(executor.dice, executor.world_code, self)
         self._kept = txn.savepoint()
         self._finals: list[str] = []
         self._error: Exception | None = None

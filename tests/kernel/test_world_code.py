@@ -1,0 +1,158 @@
+import dataclasses
+import math
+import random
+import statistics
+from random import random as uniform
+
+import numpy as np
+import pytest
+
+from townsim import Entity, Runtime, action, law
+from townsim.kernel import dice
+from townsim.kernel.cells import cell
+
+NUMBERS = [0.125]
+
+
+def shown():
+    return str(np.array(NUMBERS))
+
+
+class Counter(Entity):
+    count: int = 0
+    held: object = None
+    STEPS = (1, 2)
+
+    @action(when=lambda self: self.count < 10)
+    def step(self) -> None:
+        self.count += math.floor(random.choice(self.STEPS))
+
+    @law
+    def is_counted(self) -> bool:
+        return self.count >= 0
+
+
+class ByGlobal(Counter):
+    @action
+    def show(self) -> str:
+        return str(np.array([0.125]))
+
+
+class ByHelper(Counter):
+    @property
+    def text(self):
+        return shown()
+
+
+class ByImport(Counter):
+    def show(self):
+        import numpy
+
+        return str(numpy.array([0.125]))
+
+
+class ByConstant(Counter):
+    ARRAYS = (np.array([0.125]),)
+
+
+class ByDefault(Counter):
+    def show(self, make=np.array):
+        return str(make([0.125]))
+
+
+class ByMaking(Counter):
+    @action
+    def make(self) -> Entity:
+        return ByGlobal()
+
+
+@pytest.mark.parametrize(
+    ("make", "code"),
+    [
+        (ByGlobal, "print(it.show())"),
+        (ByHelper, "print(it.text)"),
+        (ByImport, "print(it.show())"),
+        (ByConstant, "print(it.ARRAYS[0])"),
+        (ByDefault, "print(it.show())"),
+        (ByMaking, "print(it.make().show())"),
+        (lambda: Counter(held=np.array([0.125])), "print(it.held)"),
+        (lambda: Counter(held=(np.array([0.125]),)), "print(it.held[0])"),
+    ],
+)
+def test_a_sessions_options_hold_wherever_an_entity_leads_to_a_library(make, code):
+    with Runtime("inline", packages=["numpy"]) as rt:
+        rt.inject("it", make())
+        ada = rt.session("ada")
+        assert ada.execute("import numpy; numpy.set_printoptions(precision=1)").ok
+        assert ada.execute(code).output == "[0.1]\n"
+        assert rt.session("bo").execute(code).output == "[0.125]\n"
+
+
+class Token(Entity):
+    luck: float = dataclasses.field(default_factory=random.random)
+
+
+class Steady(Counter):
+    """Its own action cannot draw, though others of its class can."""
+
+    @action
+    def play(self, by: object = None) -> float:
+        return by() if by else self.doubled(0.5)
+
+    def doubled(self, number):
+        return math.fabs(2 * number)
+
+    def luck(self):
+        return random.random()
+
+
+def playing(body):
+    class Player(Steady):
+        @action
+        def play(self) -> float:
+            return body(self)
+
+        @property
+        def lucky(self):
+            return self.luck()
+
+    return Player
+
+
+class Moody(Counter):
+    @action
+    def play(self) -> float:
+        return float(self)
+
+    def __float__(self):
+        return random.random()
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments"),
+    [
+        (playing(lambda self: uniform()), ""),
+        (playing(lambda self: self.lucky), ""),
+        (playing(lambda self: getattr(self, "kcul"[::-1])()), ""),
+        (playing(lambda self: Token().luck), ""),
+        (playing(lambda self: statistics.NormalDist().samples(1)[0]), ""),
+        (playing(lambda self: float(np.random.random())), ""),
+        (Moody, ""),
+        (Steady, "random.random"),
+    ],
+)
+def test_an_action_has_its_own_stream_by_whichever_way_it_draws(cls, arguments):
+    with Runtime("inline", packages=["numpy"]) as rt:
+        rt.inject("it", cls())
+        ada = rt.session("ada")
+        ada.execute("import numpy")
+        code = f"random.seed(1); numpy.random.seed(1); print(it.play({arguments}))"
+        assert len({float(ada.execute(code).output) for _ in range(2)}) == 2
+
+
+def test_a_plain_action_costs_no_stream_and_no_display(monkeypatch):
+    monkeypatch.delattr(dice.Dice, "start_action")
+    monkeypatch.delattr(cell, "CellDisplay")
+    with Runtime("inline") as rt:
+        rt.inject("it", Steady())
+        assert rt.session("ada").execute("it.play()").output == "1.0\n"
