@@ -118,6 +118,7 @@ class Exclusions:
     def __init__(self, left_out: Sequence[Exclusion], tick: int) -> None:
         self.agents = {each.agent for each in left_out if each.cell is None and each.tick <= tick}
         self._cells = {(e.agent, e.kind, e.index): e.cell for e in left_out if e.tick == tick}
+        self.has_cells = bool(self._cells)
         self._sent: Counter[tuple[str, str]] = Counter()
 
     def applied_to(

@@ -35,7 +35,7 @@ def test_any_text_comes_back_whole_in_sql_and_in_python_at_each_width(monkeypatc
         for text in texts:
             rows.append((len(rows) + 1, 1, "Observe", "a", None, text, "", None, text, b"\0", b""))
             file.put("entry_rows", writer.compact(rows[-1]))
-        file.put("pieces", *writer.rows)
+        file.put("pieces", *writer.take_rows())
     file.publish()
     file.close()
     widths = "SELECT DISTINCT hex(substr(text, 1, 1)) FROM entry_rows WHERE typeof(text) = 'blob'"

@@ -157,8 +157,23 @@ class Executor:
             try:
                 if seconds is not None:
                     deadline.arm(seconds)
-                # Explaining an error can run the cell's own code, so the clock covers that too.
-                result = self._explained(txn, work, explain)
+                try:
+                    outcome = Outcome(value=run_as(txn, txn.rights, work, txn))
+                    changes = txn.prepare()
+                    if self.veto is not None:
+                        self.veto(txn, changes)
+                except OutOfTime:
+                    raise
+                except BaseException as error:
+                    # A closed transaction here is a waiting cell whose stack is being freed.
+                    if txn.closed or (self.store.in_host and _is_interrupt(error)):
+                        raise
+                    # Explaining an error can run the cell's own code, so the clock covers that too.
+                    is_memory = issubclass(type(error), MemoryError)
+                    outcome, changes = (
+                        Outcome(self._no_memory() if is_memory else explain(error)),
+                        [],
+                    )
             finally:
                 deadline.disarm()
         except OutOfTime:
@@ -167,31 +182,15 @@ class Executor:
         if deadline.expired:
             is_cancelled = deadline.is_cancelled()
             return Outcome(explain_cancel() if is_cancelled else explain_timeout(seconds or 0)), []
-        return result
+        return outcome, changes
 
-    def _explained(
-        self, txn: Transaction, work: Work, explain: Explain
-    ) -> tuple[Outcome, list[FieldChange]]:
-        try:
-            value = run_as(txn, txn.rights, work, txn)
-            changes = txn.prepare()
-            if self.veto is not None:
-                self.veto(txn, changes)
-        except OutOfTime:
-            raise
-        except MemoryError:
-            limit = f" (the limit is {self.limits.memory // 2**20:,} MiB for all sessions together)"
-            message = (
-                f"Stopped: it ran out of memory{'' if self.store.in_host else limit}. "
-                "Work on less at a time, and `del` large variables."
-            )
-            return Outcome(Failure("MemoryError", message, stopped=True)), []
-        except BaseException as error:
-            # A closed transaction here is a waiting cell whose stack is being freed.
-            if txn.closed or (self.store.in_host and _is_interrupt(error)):
-                raise
-            return Outcome(explain(error)), []
-        return Outcome(value=value), changes
+    def _no_memory(self) -> Failure:
+        limit = f" (the limit is {self.limits.memory // 2**20:,} MiB for all sessions together)"
+        message = (
+            f"Stopped: it ran out of memory{'' if self.store.in_host else limit}. "
+            "Work on less at a time, and `del` large variables."
+        )
+        return Failure("MemoryError", message, stopped=True)
 
 
 class Deadline:
@@ -218,12 +217,13 @@ class Deadline:
     def enter(self) -> None:
         """Get ready for a series of `arm` calls from this thread."""
         self._thread_id = threading.get_ident()
-        self._by_signal = (
-            self._thread_id == threading.main_thread().ident
-            and signal.getitimer(signal.ITIMER_REAL)[0] == 0
-        )
-        if self._by_signal:
-            self._handler = _set_handler(signal.SIGALRM, self._on_signal)
+        self._by_signal = False
+        if not signal.getitimer(signal.ITIMER_REAL)[0]:
+            try:
+                self._handler = _set_handler(signal.SIGALRM, self._on_signal)
+            except ValueError:  # only the main thread has signals
+                return
+            self._by_signal = True
 
     def leave(self) -> None:
         if self._by_signal:

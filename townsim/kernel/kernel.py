@@ -64,7 +64,7 @@ class Kernel:
         self.verifier = Verifier(self.transfer)
         self.modules = SentModules(self.verifier.statics.note_import)
         self._handlers: dict[type, Callable[[Any], p.Outcome]] = {
-            p.Cell: lambda cell: (self.routines if cell.is_function else self.cells).run(cell),
+            p.Cell: self.cells.run,
             p.ResumeCell: self.cells.resume,
             p.Bridge: self.commands.bridge,
             p.OfferSkills: self._offer_skills,
@@ -124,7 +124,10 @@ class Kernel:
             self.hooks.game_master.set_aside()
         self.enforcer.prepare_libraries()
         try:
-            outcome = self._handlers[type(message)](message)
+            if type(message) is p.Cell and message.is_function:
+                outcome = self.routines.run(message)
+            else:
+                outcome = self._handlers[type(message)](message)
         except TownsimError as error:
             return p.Outcome(hook_failure(error, ""))
         if outcome.failure is not None and outcome.failure.stopped:

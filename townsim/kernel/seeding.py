@@ -40,6 +40,19 @@ def digest(*parts: object) -> int:
     return int.from_bytes(hasher.digest())
 
 
+def digest_between(before: tuple[object, ...], after: str) -> Callable[[str], bytes]:
+    """A sort key that orders texts as `digest(*before, text, after)` does, in half the time."""
+    begun, end = _HASHER.copy(), f"\0{after}"
+    begun.update("".join(f"{part}\0" for part in before).encode("utf-8", "replace"))
+
+    def key(text: str) -> bytes:
+        hasher = begun.copy()
+        hasher.update((text + end).encode("utf-8", "replace"))
+        return hasher.digest()
+
+    return key
+
+
 def _memory(address: int, size: int, owner: object = None) -> memoryview:
     """The view keeps `owner`, and so this memory, alive."""
     array: Any = (ctypes.c_char * size).from_address(address)

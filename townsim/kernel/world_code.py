@@ -29,7 +29,16 @@ _NEVER_DRAW = frozenset(
 _FINDING_MODULES = {"sys", "importlib", "pkgutil", "runpy", "pickle", "_pickle", "inspect", "gc"}
 _RUNNING_CODE = frozenset({"__import__", "eval", "exec", "globals", "__builtins__", "__globals__"})
 _FINDING_MEMBERS = frozenset(
-    {"getattr", "hasattr", "setattr", "vars", "__dict__", "__getattribute__", "format", "format_map"}
+    {
+        "getattr",
+        "hasattr",
+        "setattr",
+        "vars",
+        "__dict__",
+        "__getattribute__",
+        "format",
+        "format_map",
+    }
 )
 _NOT_CODE = (
     *("__dict__", "_abc_impl", "__weakref__", "__annotat"),

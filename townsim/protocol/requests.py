@@ -361,9 +361,12 @@ class Redo(Query):
     """If false, only the recorded changes are applied."""
 
 
+_BY_SESSION = frozenset({Cell, ResumeCell, Reveal, Observe})
+_BY_WORLD = frozenset({Setup, BeginTick, SelectActors, CallRoutines, Step, EndTick})
+
+
 def author_of(entry: Entry) -> str:
     """The name under which an entry's changes are recorded."""
-    if isinstance(entry, Cell | ResumeCell | Reveal | Observe):
-        return entry.session
-    by_world = isinstance(entry, Setup | BeginTick | SelectActors | CallRoutines | Step | EndTick)
-    return WORLD.name if by_world else ORCHESTRATOR
+    if type(entry) in _BY_SESSION:
+        return entry.session  # type: ignore[attr-defined,no-any-return]
+    return WORLD.name if type(entry) in _BY_WORLD else ORCHESTRATOR

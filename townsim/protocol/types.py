@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -103,7 +104,12 @@ class Tagged(Data, tag=True):
 
 def tag_of(message: Tagged) -> str:
     """The message's kind, as run files spell it."""
-    return str(message.__struct_config__.tag)
+    return _tag_of_class(type(message))
+
+
+@cache
+def _tag_of_class(cls: Any) -> str:
+    return str(cls.__struct_config__.tag)
 
 
 class Payload(Tagged, tag="Parcel", dict=True):

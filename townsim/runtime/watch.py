@@ -85,7 +85,7 @@ def is_of_a_tick(message: p.Message) -> bool:
 
 def is_lone_cell(messages: Sequence[p.Message]) -> bool:
     """Whether this is one cell that a caller waits for. If cancelled, it is recorded as stopped."""
-    is_cell = len(messages) == 1 and isinstance(messages[0], p.Cell | p.ResumeCell | p.RefCell)
+    is_cell = len(messages) == 1 and isinstance(messages[0], (p.Cell, p.ResumeCell, p.RefCell))
     return is_cell and not is_of_a_tick(messages[0])
 
 

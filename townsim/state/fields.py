@@ -149,11 +149,11 @@ class Field(Declaration):
                 kind = (owner or self.owner).__name__
                 raise AttributeError(f"type object {kind!r} has no attribute {self.name!r}")
             return self
-        record = record_of(entity)
+        record, name = record_of(entity), self.name
         if record.store is not None:
-            check_read(record, self.name, self.private)
+            check_read(record, name, self.private)
         try:
-            value = record.values[self.name]
+            value = record.values[name]
         except KeyError:
             raise AttributeError(
                 f"{record.kind}.{self.name} has not been set. An __init__ of your own must call "

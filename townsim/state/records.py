@@ -76,7 +76,7 @@ class Record:
     def label(self) -> str:
         """A short public name: `village`, `ada` or `Notice#7`."""
         if self.store is not None and self.store.world is self.entity:
-            return snake_case(self.kind)
+            return _label_of_world(type(self.entity))
         name = self.values.get("name")
         if type(name) is str and name and "name" not in schema_of(type(self.entity)).private:
             return name
@@ -182,6 +182,11 @@ def blank(cls: type[EntityBase]) -> Record:
     record = Record(object.__new__(cls))
     set_record(record.entity, record)
     return record
+
+
+@lru_cache(maxsize=64)
+def _label_of_world(cls: type) -> str:
+    return snake_case(shown_class(cls).__name__)
 
 
 @lru_cache(maxsize=4096)

@@ -32,6 +32,7 @@ _PAGE = 200
 _BATCH_CHANGES = 50_000
 _COMMON, _AS_BEFORE = attrgetter("reference", "access", "prompt"), "\0"
 _COLUMNS = "number, output, effects, outcome, message"
+_OF_OPEN_TICK = (p.Observe, p.SelectActors, p.EndTick)
 _SETTLE = (
     "UPDATE calls_out SET result = x'' WHERE result IS NOT NULL "
     "AND entry = coalesce((SELECT max(number) FROM entries WHERE cell = ?), ?)"
@@ -118,11 +119,9 @@ def in_batches(
 def leaves_a_mark(record: JournalRecord) -> bool:
     """Whether a kernel differs for having run this entry."""
     failure = record.outcome.failure
-    if isinstance(record.entry, p.Observe | p.EndTick):
-        return False
-    if isinstance(record.entry, p.Cell | p.ResumeCell | p.RefCell | p.Reveal):
+    if isinstance(record.entry, (p.Cell, p.ResumeCell, p.RefCell, p.Reveal)):
         return True  # even a stopped one moves its author on to new random numbers
-    return failure is None
+    return failure is None and not isinstance(record.entry, (p.Observe, p.EndTick))
 
 
 class Journal:
@@ -200,40 +199,42 @@ class Journal:
 
 
 def row_of(record: JournalRecord, tick: int) -> tuple[Any, ...]:
-    entry, outcome = record.entry, record.outcome
+    number, entry, encoded, outcome = record
     text, value = getattr(entry, "source", ""), outcome.value
-    # What only the tick in progress needs is kept apart, and not for long.
-    if isinstance(value, p.PromptContext):
-        text, value = (
-            value.observation,
-            p.PromptContext(routine=value.routine, is_function=value.is_function),
-        )
-    elif isinstance(value, p.Injected) and isinstance(entry, p.Inject):
-        found, value = value.found, None
-        number = f" = #{found.number}" if found and found.kind == "entity" else ""
-        text = "" if entry.session else entry.name + number
-    elif isinstance(value, p.Players | p.Injected):
-        value = None
-    elif isinstance(value, p.TickMetrics):
-        value = msgspec.structs.replace(
-            value, scene=None, positions_changes=None, values_changes=None
-        )
+    if value is not None:
+        text, value = _lasting(entry, text, value)
     rest = msgspec.structs.replace(outcome, output="", effects=NO_CHANGES, value=value, figures=[])
-    if isinstance(entry, p.Observe):  # only a cell's result is shown to its author again
+    if type(entry) is p.Observe:  # only a cell's result is shown to its author again
         rest.viewer, rest.other_reads = None, []
     return (
-        record.number,
+        number,
         tick,
         p.tag_of(entry),
         p.author_of(entry),
-        entry.cell if isinstance(entry, p.ResumeCell) else None,
+        entry.cell if type(entry) is p.ResumeCell else None,
         text,
         outcome.output,
         outcome.failure and outcome.failure.message,
         None if outcome.effects == NO_CHANGES else to_json(outcome.effects),
         p.encode(rest),
-        record.encoded,
+        encoded,
     )
+
+
+def _lasting(entry: p.AnyEntry, text: str, value: p.Value) -> tuple[str, p.Value | None]:
+    """A row's text and value. What only the tick in progress needs is kept apart, and not long."""
+    if isinstance(value, p.PromptContext):
+        kept = p.PromptContext(routine=value.routine, is_function=value.is_function)
+        return value.observation, kept
+    if isinstance(value, p.Injected) and isinstance(entry, p.Inject):
+        found = value.found
+        number = f" = #{found.number}" if found and found.kind == "entity" else ""
+        return "" if entry.session else entry.name + number, None
+    if isinstance(value, p.TickMetrics):
+        return text, msgspec.structs.replace(
+            value, scene=None, positions_changes=None, values_changes=None
+        )
+    return text, None if isinstance(value, p.Players | p.Injected) else value
 
 
 def _lightened(record: JournalRecord) -> JournalRecord:
@@ -409,22 +410,20 @@ class FileJournal(Journal):
             raise UsageError(f"a run file cannot hold an object of over {MAX_ROW // 10**6} MB.")
 
     def append(self, entries: Sequence[JournalRecord]) -> None:
-        for record in entries:
-            if isinstance(record.entry, p.ResumeCell):  # it holds the results from now on
-                self.file.run(_SETTLE, record.entry.cell, record.entry.cell)
-        rows, open_tick, tick = [], [], self.tick
+        rows, open_tick, tick, compact = [], [], self.tick, self._pieces.compact
         for record in entries:
             entry, outcome = record.entry, record.outcome
-            tick += isinstance(entry, p.BeginTick) and outcome.failure is None
-            kept = _lightened(record) if self._is_light else record
-            rows.append(self._pieces.compact(row_of(kept, tick)))
+            if type(entry) is p.BeginTick and outcome.failure is None:
+                tick += 1
+            rows.append(compact(row_of(_lightened(record) if self._is_light else record, tick)))
             if outcome.figures:
                 keys = enumerate(store_images(self.file, outcome.figures))
                 self.file.put("figures", *((record.number, at, *key) for at, key in keys))
-            if (
-                isinstance(entry, p.Observe | p.SelectActors | p.EndTick)
-                and outcome.value is not None
-            ):
+            if type(entry) is p.Cell:
+                continue
+            if isinstance(entry, p.ResumeCell):  # it holds the results from now on
+                self.file.run(_SETTLE, entry.cell, entry.cell)
+            elif isinstance(entry, _OF_OPEN_TICK) and outcome.value is not None:
                 if getattr(entry, "interface", "") != "routine":
                     open_tick.append((record.number, outcome.value))
             elif isinstance(entry, p.Define) and outcome.failure is None:
@@ -432,8 +431,7 @@ class FileJournal(Journal):
                     "sources", *((record.number, m.name, m.path, m.text) for m in entry.modules)
                 )
         self.file.put("open_tick", *_open_tick_rows(open_tick))
-        self.file.put("pieces", *self._pieces.rows)
-        self._pieces.rows = []
+        self.file.put("pieces", *self._pieces.take_rows())
         self.file.put("entry_rows", *rows)
         self.last_number, self.tick = entries[-1].number, tick
         self.file.commit()

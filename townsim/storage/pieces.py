@@ -27,15 +27,18 @@ _BLOCK = 512
 _WIDEST = 4
 
 
-class _Cache(dict[Any, Any]):
-    """A dict that asks a function for the values that it lacks."""
+class _Numbers(dict[str | bytes, int]):
+    """The number of each known piece. One that is not known is given the next."""
 
-    def __init__(self, make: Callable[[Any], Any]) -> None:
-        self.make = make
+    def __init__(self, latest: list[tuple[int, str | bytes]]) -> None:
+        super().__init__((data, number) for number, data in latest)
+        self.last, self.entry = max(latest, default=(0,))[0], 0
+        self.rows: list[tuple[int, int, str | bytes]] = []
 
-    def __missing__(self, key: Any) -> Any:
-        value = self[key] = self.make(key)
-        return value
+    def __missing__(self, piece: str | bytes) -> int:
+        self[piece] = self.last = number = self.last + 1
+        self.rows.append((number, self.entry, piece))
+        return number
 
 
 class PieceWriter:
@@ -43,39 +46,32 @@ class PieceWriter:
 
     def __init__(self, latest: list[tuple[int, str | bytes]]) -> None:
         """`latest` has the number and the content of the file's last pieces."""
-        self.rows: list[tuple[int, int, str | bytes]] = []
-        """The new rows of `pieces`. The caller takes them out once it has queued them."""
-        self._last = max((number for number, _ in latest), default=0)
-        self._entry, self._width = 0, 2
-        self._numbers = _Cache(self._add)
-        self._numbers.update((data, number) for number, data in latest)
-        self._codes = _Cache(lambda piece: self._numbers[piece].to_bytes(self._width, "little"))
+        self._numbers = _Numbers(latest)
 
-    def _add(self, piece: str | bytes) -> int:
-        self._last += 1
-        self.rows.append((self._last, self._entry, piece))
-        return self._last
+    def take_rows(self) -> list[tuple[int, int, str | bytes]]:
+        """The rows of `pieces` that are new since this was last asked."""
+        rows, self._numbers.rows = self._numbers.rows, []
+        return rows
 
     def forget(self) -> None:
         """Count on no earlier piece, as after a write that was given up."""
         self._numbers.clear()
-        self._codes.clear()
 
     def compact(self, row: tuple[Any, ...]) -> tuple[Any, ...]:
         """A row of `entries` as `entry_rows` holds it."""
         number, tick, kind, author, cell, text, output, error, effects, outcome, message = row
         if not tick:  # a setup repeats little
             return row
-        self._entry = number
-        if len(self._numbers) > _REMEMBERED:
+        numbers = self._numbers
+        numbers.entry = number
+        if len(numbers) > _REMEMBERED:
             self.forget()
-        return (
-            *(number, tick, kind, author, cell),
-            self._text("text", text) if kind == "Observe" else text,
-            *(output, error, effects and self._text("effects", effects)),
-            self._numbers[outcome] if len(outcome) <= _LONGEST_BLOB else outcome,
-            self._numbers[message] if len(message) <= _LONGEST_BLOB else message,
-        )
+        if kind == "Observe":
+            text = self._text("text", text)
+        effects = effects and self._text("effects", effects)
+        outcome = numbers[outcome] if len(outcome) <= _LONGEST_BLOB else outcome
+        message = numbers[message] if len(message) <= _LONGEST_BLOB else message
+        return number, tick, kind, author, cell, text, output, error, effects, outcome, message
 
     def _text(self, column: str, text: str) -> str | bytes:
         if not _LEAST[column] <= len(text) <= _LONGEST_TEXT or "\0" in text:
@@ -84,12 +80,14 @@ class PieceWriter:
         for whole, cut in _SPLITS[column]:
             marked = marked.replace(whole, cut)
         pieces = marked.split("\0")
-        while self._last + len(pieces) >= 256**self._width:
-            if self._width == _WIDEST:
-                return text
-            self._codes.clear()
-            self._width += 1
-        return bytes([self._width]) + b"".join(map(self._codes.__getitem__, pieces))
+        width = max(2, ((self._numbers.last + len(pieces)).bit_length() + 7) // 8)
+        if width > _WIDEST:
+            return text
+        numbers = map(self._numbers.__getitem__, pieces)
+        packed = bytearray(struct.pack(f"<B{len(pieces)}{'HII'[width - 2]}", width, *numbers))
+        if width == 3:
+            del packed[4::4]
+        return bytes(packed)
 
 
 def _joined(column: str) -> str:

@@ -24,7 +24,6 @@ class RoutineTurn(Turn):
 
     def take_function(self, label: str) -> None:
         """Take what `routine()` gave without an observation. An empty label is nothing to do."""
-        self.calls.lost_turns.observed()
         self._code, self._is_function = label, True
 
     def cell(self) -> p.Cell | None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from townsim import protocol as p
 from townsim.agents.conversation import Conversation
 from townsim.errors import UsageError, WorldError
-from townsim.kernel.seeding import digest
+from townsim.kernel.seeding import digest_between
 from townsim.orchestrator.simulation.config import RunSettings
 from townsim.orchestrator.simulation.events import (
     CellRan,
@@ -78,6 +78,8 @@ class TickReplay:
     def submit(
         self, entries: Sequence[p.AnyEntry], listener: Listener | None = None
     ) -> list[JournalRecord]:
+        if entries and not self._waiting:
+            return self.client.submit(entries, listener)
         known = [self._waiting[_key(e)].popleft() if self.has_next(e) else None for e in entries]
         fresh = [entry for entry, record in zip(entries, known, strict=True) if record is None]
         ran = iter(self.client.submit(fresh, listener) if fresh else ())
@@ -172,7 +174,7 @@ class Lockstep:
             named = [name for name in players.acting if name in self.participants]
             # Each name has its own draw, so one character more or less does not reorder the others.
             occasion = f"order {self.round}" if self.round else "order"
-            order = sorted(named, key=lambda name: digest(self.seed, self.tick, name, occasion))
+            order = sorted(named, key=digest_between((self.seed, self.tick), occasion))
             if players.acting and self.round == self.max_rounds:
                 self.report_problem(WORLD.name, _too_many_rounds(players.acting, self.max_rounds))
                 return self.round
@@ -217,14 +219,41 @@ class Lockstep:
 
     def _take_turns(self, participants: list[Participant], *, sealed: bool) -> None:
         """Take the turns of those who act in this tick, who are given in the seeded order."""
-        going = [
-            self._begin(participant, sealed=sealed)
-            for participant in participants
-            if participant.name not in self._ended
-        ]
+        acting = [each for each in participants if each.name not in self._ended]
+        crowd = [] if sealed else self._batched_among(acting)
+        if 2 * len(crowd) > len(acting):
+            going = self._step_crowd(acting, crowd)
+        else:
+            going = [self._begin(participant, sealed=sealed) for participant in acting]
         while going:
             self._step(going)
             going = list(filter(self._goes_again, going))
+
+    def _batched_among(self, participants: list[Participant]) -> list[str]:
+        return [x.name for x in participants if x.model is None and x.name in self._batched]
+
+    def _step_crowd(self, acting: list[Participant], crowd: list[str]) -> list[Turn]:
+        """Take the first step where most give functions, which need no `Turn`.
+
+        Returns the others' turns that go on.
+        """
+        labels = self._call_routines(crowd)
+        self._batched.difference_update(crowd)  # the rest of them need an observation
+        turns = {x.name: self._begin(x, sealed=False) for x in acting if x.name not in labels}
+        self._observe([*turns.values()])
+        if thinking := [turn for turn in turns.values() if turn.needs_model]:
+            block_on(_think(thinking))
+        cells = []
+        for name in [each.name for each in acting]:
+            if name in turns:
+                if turns[name].goes_on and (cell := turns[name].cell()):
+                    cells.append(cell)
+            elif labels[name]:
+                cells.append(p.Cell(name, labels[name], scheduled=True, is_function=True))
+        for result in self._run(cells):
+            if result.author in turns:
+                turns[result.author].add_result(result)
+        return list(filter(self._goes_again, turns.values()))
 
     def _begin(self, participant: Participant, *, sealed: bool) -> Turn:
         kind = RoutineTurn if participant.model is None else turn_class(participant)
@@ -244,7 +273,9 @@ class Lockstep:
         return hook_value(record, kind)
 
     def _submit(self, entries: Sequence[p.Cell | p.Reveal | p.ResumeCell]) -> list[JournalRecord]:
-        return self._record([self.exclusions.applied_to(entry) for entry in entries])
+        if self.exclusions.has_cells:
+            entries = list(map(self.exclusions.applied_to, entries))
+        return self._record(entries)
 
     def _record(self, entries: Sequence[p.AnyEntry]) -> list[JournalRecord]:
         """Submit entries that belong to the present round, and note whom they retire."""
@@ -268,10 +299,10 @@ class Lockstep:
         if retired:
             self._note_retirements(retired)
         for record in records:
-            failure = record.outcome.failure
-            author = p.author_of(record.entry) if failure and failure.kind == p.HAD_RETIRED else ""
-            if author and author not in self._ended:  # an attached process has retired it
-                self._end_turns(author)
+            if (failure := record.outcome.failure) and failure.kind == p.HAD_RETIRED:
+                author = p.author_of(record.entry)
+                if author not in self._ended:  # an attached process has retired it
+                    self._end_turns(author)
         return records
 
     def _note_retirements(self, labels: dict[int, str]) -> None:
@@ -333,7 +364,12 @@ class Lockstep:
     def _observe(self, turns: list[Turn]) -> None:
         """Observe in groups, since what thousands of observations have read takes much memory."""
         for start in range(0, len(turns), _OBSERVED_TOGETHER):
-            group = self._call_routines(turns[start : start + _OBSERVED_TOGETHER])
+            group = turns[start : start + _OBSERVED_TOGETHER]
+            labels = self._call_routines(self._batched_among([x.participant for x in group]))
+            for turn in group if labels else ():
+                if isinstance(turn, RoutineTurn) and turn.name in labels:
+                    turn.take_function(labels[turn.name])
+            group = [turn for turn in group if turn.name not in labels]
             observations = self._record([turn.observation() for turn in group])
             for turn, record in zip(group, observations, strict=True):
                 self.output.append(record.outcome.output)
@@ -342,18 +378,17 @@ class Lockstep:
                     self.events.publish(SteppedDown(self.tick, turn.name))
                 turn.see(record)
 
-    def _call_routines(self, turns: list[Turn]) -> list[Turn]:
-        """Call together the routines that need no observation. Returns the other turns."""
-        batch = {x.name: x for x in turns if x.name in self._batched and type(x) is RoutineTurn}
-        if not batch:
-            return turns
-        [record] = self._record([p.CallRoutines(list(batch))])
-        assert isinstance(record.entry, p.CallRoutines)
-        self.output.append(record.outcome.output)
-        labels = routine_labels(record.entry, record.outcome)
-        for name in labels.keys() & batch.keys():
-            batch[name].take_function(labels[name])
-        return [turn for turn in turns if turn.name not in labels or turn.name not in batch]
+    def _call_routines(self, names: list[str]) -> dict[str, str]:
+        """The label of each one's function. One who is left out needs an observation."""
+        labels: dict[str, str] = {}
+        for start in range(0, len(names), _OBSERVED_TOGETHER):
+            [record] = self._record([p.CallRoutines(names[start : start + _OBSERVED_TOGETHER])])
+            assert isinstance(record.entry, p.CallRoutines)
+            self.output.append(record.outcome.output)
+            labels |= routine_labels(record.entry, record.outcome)
+        if labels:
+            self.calls.lost_turns.observed()
+        return labels
 
     def _step(self, turns: list[Turn]) -> None:
         self._observe(turns)

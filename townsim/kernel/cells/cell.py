@@ -443,6 +443,8 @@ class Cells:
         self.helper_names = frozenset(names)
         """The helpers that a variable of the same name does not put out of reach."""
         self._unhidden = HelperNames(self.helper_names)
+        self._hideable = self.helper_names | enforcer.checks.reusable
+        """The names whose use for a variable changes how a cell is compiled."""
         self._indirect_names = {*helpers, *_LIST_NAMES, "eval", "exec"}
         """The builtins that can lead to an object which the cell does not name."""
         self.transfer = Transfer(executor.store, self.sessions)
@@ -522,16 +524,15 @@ class Cells:
                 f"the cell has {len(source):,} characters, and the limit is {most:,}. "
                 "Send it in parts, and compute data instead of writing it out."
             )
-        check = self.enforcer.checks.check_for(
-            session.namespace if session else {}, self.sessions.shared
-        )
+        own, shared = session.namespace if session else {}, self.sessions.shared
+        if own.keys().isdisjoint(self._hideable) and shared.keys().isdisjoint(self._hideable):
+            return compile_cell(source, self.enforcer.checks.check_for(), self._unhidden)
+        check = self.enforcer.checks.check_for(own, shared)
         return compile_cell(source, check, self.helpers_in(session))
 
     def helpers_in(self, session: SessionState | None) -> HelperNames:
         names, own = self.helper_names, session.namespace if session else {}
         shared = self.sessions.shared
-        if own.keys().isdisjoint(names) and shared.keys().isdisjoint(names):
-            return self._unhidden
         return HelperNames(names, frozenset((own.keys() & names) | (shared.keys() & names)))
 
     def abandon(self, number: int) -> None:

@@ -38,6 +38,7 @@ ANALYSIS_MODULES = frozenset(
 FOR_ANALYSIS = "For analysis code, the runtime's owner can give guard=Guard.for_analysis()."
 
 _WORD = re.compile(r"\w+")
+_ONLY_WORDS = bytes(x if _WORD.match(chr(x)) else ord(" ") for x in range(256))
 _MAY_MEDDLE = re.compile(r"\.(?:_[^_]|\w+ *[-+*/|]?=[^=])|del ")
 _FORMAT_FIELD = re.compile(r"\{\w*([.\[][^{}]*)")
 _TAKE_A_NAME = ("getattr", "setattr", "delattr", "attrgetter", "methodcaller")
@@ -53,8 +54,10 @@ class RuleBroken(Refused):
 
 
 def words_of(source: str) -> set[str]:
+    if source.isascii():  # a third of the time of the pattern
+        return set(source.encode().translate(_ONLY_WORDS).decode().split())
     # Python reads names in their normal form, so a look-alike letter must not hide one.
-    return set(_WORD.findall(source if source.isascii() else unicodedata.normalize("NFKC", source)))
+    return set(_WORD.findall(unicodedata.normalize("NFKC", source)))
 
 
 class Code:

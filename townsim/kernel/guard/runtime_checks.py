@@ -55,7 +55,7 @@ class RuntimeChecks:
         self._attributes = _refusals(rules, AttributeRule)
         self._views: dict[str, ModuleType] = {}
         self._checks: dict[frozenset[str], Check] = {}
-        self._reusable = {*PREIMPORTED, *filter(can_withdraw, self._functions)}
+        self.reusable = {*PREIMPORTED, *filter(can_withdraw, self._functions)}
         self.stand_ins = self._make_stand_ins()
 
     def _make_stand_ins(self) -> dict[str, StandIn]:
@@ -85,8 +85,8 @@ class RuntimeChecks:
             return None
         hidden = _NOTHING
         for scope in scopes:
-            if not scope.keys().isdisjoint(self._reusable):
-                taken = scope.keys() & self._reusable
+            if not scope.keys().isdisjoint(self.reusable):
+                taken = scope.keys() & self.reusable
                 hidden |= {name for name in taken if not isinstance(scope[name], ModuleType)}
         if hidden not in self._checks:
             triggers = _triggers(self.rules)

@@ -154,7 +154,9 @@ class Routines:
                     txn.reads = {}
                     try:
                         result = run_as(txn, rights, _routine_of, rights.me)
-                        label, is_bare = ("", True) if result is None else self._about(result, rights)
+                        label, is_bare = (
+                            ("", True) if result is None else self._about(result, rights)
+                        )
                     except Exception:
                         break
                     if objects.is_used or not (label or result is None or result == ""):
