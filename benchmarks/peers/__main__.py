@@ -30,6 +30,7 @@ COMPARISONS = {
     "startup": "scale",
     "wealth": "crowds",
     "few_of_many": "crowds",
+    "checkpoints": "crowds",
     "town_file": "crowds",
     "million_users": "crowds",
 }

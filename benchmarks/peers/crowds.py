@@ -13,6 +13,7 @@ from market import Market, Trader
 from measuring import Row, in_turn, shown
 
 from townsim import Simulation
+from townsim.runtime.client import client_of
 from townsim.worlds.feed import Feed
 from townsim.worlds.town import Town
 
@@ -93,6 +94,27 @@ def few_of_many():
         took = in_turn({"small": tick_of(small), "large": tick_of(large)}, rounds=21)
     figures = f"{shown(took['large'])}; of 1,000 {shown(took['small'])}"
     yield Row("A tick in which 100 of 100,000 act", figures, took["large"] / took["small"], 2)
+
+
+def checkpoints():
+    def checkpoint_of(simulation):
+        client = client_of(simulation.runtime)
+        client.engine.automatic_checkpoints = False
+
+        def measure():
+            simulation.run(1)
+            return cpu(client.checkpoint)
+
+        return measure
+
+    with (
+        Simulation(QuietMarket, agents=AGENTS, backend="inline") as small,
+        Simulation(QuietMarket, agents=100 * AGENTS, backend="inline") as large,
+    ):
+        took = in_turn({"small": checkpoint_of(small), "large": checkpoint_of(large)}, rounds=21)
+    figures = f"{shown(took['large'])}; of 1,000 {shown(took['small'])}"
+    work = "A checkpoint after a tick in which 100 of 100,000 act"
+    yield Row(work, figures, took["large"] / took["small"], 2)
 
 
 def town_file():

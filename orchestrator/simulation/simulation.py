@@ -98,7 +98,7 @@ from townsim.util import PathLike, check_choice, check_count
 
 CHECKPOINT_EVERY = 25
 """Ticks. A run that computes a lot also makes checkpoints in between, and one in which few act
-skips some: a checkpoint costs what the world holds, so it waits for an entry for each character."""
+skips some: each saves all plain objects and sessions, so it waits for an entry a character."""
 
 Ready = Callable[["Simulation"], object]
 
@@ -571,14 +571,9 @@ class Simulation:
             if definitions := client.definitions_of(sources):
                 hook_value(client.submit([definitions])[0], type(None))
         records.file.set(world=name, **self._participants.assignment.record())
-        agents = setup.settings.agents
-        done = client.send(setup.fields, lambda payload: p.Setup(name, agents, payload))
+        done = client.set_up(name, setup.settings.agents, setup.fields)
         hook_value(done, type(None))
         self._setup_output = done.outcome.output
-        parts = client.parts_after(done)
-        del done  # which names every entity
-        for part in parts:
-            hook_value(client.submit([part])[0], type(None))
         actors, end = client.submit([p.SelectActors(ask_turn=False), p.EndTick()])
         hook_value(actors, p.Players)
         records.end_setup(end.number, hook_value(end, p.TickMetrics))

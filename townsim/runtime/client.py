@@ -141,9 +141,16 @@ class KernelClient:
         if self.last_number - self.engine.checkpointed >= after:
             self.engine.checkpoint()
 
-    def parts_after(self, setup: JournalRecord) -> list[p.Setup]:
-        """The entries that must follow a setup. Only a large one has any."""
-        return parts_after(setup.outcome.effects, self.engine.journal.rules)
+    def set_up(self, world: str, agents: int, settings: dict[str, Any]) -> JournalRecord:
+        """Make a simulation's world. Returns the entry without its changes, which may be many."""
+        with self.engine.lock:  # nothing may come between a large setup and its parts
+            done = self.send(settings, lambda payload: p.Setup(world, agents, payload))
+            parts = parts_after(done.outcome.effects, self.engine.journal.rules)
+            done = done._replace(outcome=p.Outcome(done.outcome.failure, done.outcome.output))
+            for part in parts:
+                if (recorded := self.engine.submit([part])[0]).outcome.failure is not None:
+                    return recorded
+            return done
 
     def saved_entities(self) -> bytes:
         """The entities and tracked objects as a checkpoint has them. Empty while a cell waits."""

@@ -140,7 +140,7 @@ class Engine:
         """The entry after which this engine last made a checkpoint."""
         self._work = 0.0
         self._checkpoint_cost = 0.0
-        self._pages, self._saved_entities = 1, 0
+        self._saved_entities = 0
         self._created = 0
         """New entities since the kernel was last asked to collect."""
 
@@ -270,14 +270,13 @@ class Engine:
         with self.lock:
             if self.waiting:
                 return
-            began = time.perf_counter()
-            journal = self.journal
-            outcome = self.ask(
-                p.Save(sorted(self.pinned), journal.last_number, journal.saved_as_of)
-            )
+            journal, began = self.journal, time.perf_counter()
+            entry, since = journal.last_number, journal.saved_as_of
+            outcome = self.ask(p.Save(sorted(self.pinned), entry, since))
             if outcome.value is None and outcome.failure is None:
                 return  # not at this point of a tick
-            self._work, self.checkpointed, journal.saved_as_of = 0.0, journal.last_number, None
+            self._work, self.checkpointed, journal.saved_as_of = 0.0, entry, None
+            self._checkpoint_cost = time.perf_counter() - began
             if isinstance(snapshot := outcome.value, p.Snapshot):
                 self._saved_entities = snapshot.count or 0
                 try:
@@ -286,18 +285,17 @@ class Engine:
                     log.warning("No checkpoint could be made: %s", error)
             elif outcome.failure is not None:
                 log.warning("No checkpoint could be made: %s", outcome.failure.message)
-            # What a large world's first checkpoint took says nothing of the next.
-            self._checkpoint_cost = (time.perf_counter() - began) / self._pages
+            # The first has every entity, so the time for its pages says nothing of the next.
+            if since is not None or journal.saved_as_of is None:
+                self._checkpoint_cost = time.perf_counter() - began
 
     def pages(self) -> Iterator[p.Page]:
         """The entities of the checkpoint that the latest `Save` began."""
-        for self._pages in itertools.count(1):
-            outcome = self.ask(p.NextPage())
-            if not isinstance(page := outcome.value, p.Page):
-                raise StorageError(outcome.failure and outcome.failure.message)
+        while isinstance(page := (outcome := self.ask(p.NextPage())).value, p.Page):
             yield page
             if page.is_last:
                 return
+        raise StorageError(outcome.failure and outcome.failure.message)
 
     def close(self) -> None:
         self.closed = True
