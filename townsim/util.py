@@ -120,6 +120,10 @@ def write_file(given: PathLike, content: bytes, *, overwrite: bool) -> Path:
     return path
 
 
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
 def money(amount: float | None) -> str:
     """An amount in the currency of the prices, with no sign for that currency."""
     if amount is None:

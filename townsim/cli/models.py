@@ -18,7 +18,6 @@ from townsim.agents.models.named import ModelsFile, chosen_file
 from townsim.agents.models.reply_cap import ReplyCapModel
 from townsim.agents.models.spec import ModelSpec, NamedModel, RecordedModel, spec_of
 from townsim.cli import process
-from townsim.cli.display.text import count
 from townsim.errors import ModelError, ModelUnavailable, UsageError
 from townsim.orchestrator.simulation.config import ModelAssignment
 from townsim.orchestrator.simulation.controls import Controls
@@ -27,7 +26,7 @@ from townsim.orchestrator.simulation.simulation import Simulation, controls_of
 from townsim.protocol import Player
 from townsim.state.permissions.rights import WORLD
 from townsim.state.world import Character
-from townsim.util import money
+from townsim.util import count, money
 
 _log = logging.getLogger("townsim.models")
 # Before its first `=`, a model's own name has a path, a tag or a query, and a character's has none.

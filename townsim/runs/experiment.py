@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
-import numpy as np
 
 from townsim.errors import UsageError
 from townsim.runs.answers import SurveyAnswer
@@ -164,6 +163,8 @@ class Interval(NamedTuple):
 
 def intervals(samples: Sequence[Sequence[float | None]]) -> list[Interval]:
     """An interval for each sample. Draws depend only on size, so equal data give equal figures."""
+    import numpy as np  # slow to import, and the page of a run has no need of it
+
     finite = [values[np.isfinite(values)] for values in (np.array(s, float) for s in samples)]
     found = [Interval(len(v), float(v[0]) if len(v) else None, None, None) for v in finite]
     by_size: dict[int, list[int]] = defaultdict(list)

@@ -123,10 +123,11 @@ class Run:
             return steps_after_step_down(lambda sql, *values: db.execute(sql, values).fetchall())
 
     def _effects(self, tick: int | None) -> Iterator[tuple[Record, ChangeSet]]:
-        select = "SELECT number, tick, author, effects FROM entries WHERE effects IS NOT NULL"
+        select = "SELECT number, tick, author, effects FROM entries"
         with database.reading(self.path) as db:
             for number, at, author, text in _of_tick(db, select, tick):
-                yield {"entry": number, "tick": at, "author": author}, decode_effects(text)
+                if text:  # a test in SQL would join the pieces of every tick
+                    yield {"entry": number, "tick": at, "author": author}, decode_effects(text)
 
     def changes(self, tick: int | None = None) -> list[Record]:
         """Every change to a field or an item. `entry` is the cell or hook that made it.

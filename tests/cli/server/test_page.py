@@ -223,3 +223,16 @@ def test_a_crowd_s_ticks_are_loaded_on_demand_in_any_order(cli, serve, chromium)
             expect(page.locator(".traits")).to_have_text(f"coins {coins[tick]}")
         assert 2 <= len(ranges) <= 4 and all(int(b) - int(a) <= 10 for a, b in ranges)
         expect(page.get_by_role("button", name="Resume")).to_be_attached()
+
+
+def test_whom_a_recorded_intervention_reached_is_found_once_it_is_in_sight(serve, chromium):
+    with Simulation(Town, agents=3, backend="inline") as sim:
+        sim.at(1, STORM)
+        sim.run(2)
+    with visiting(chromium, serve("serve", sim.path).url, height=400) as page:
+        story = page.locator("#story")
+        expect(story).to_contain_text("Finding whom it reached")
+        asked = page.evaluate("performance.getEntriesByType('resource').map((x) => x.name)")
+        assert [url for url in asked if "/reach" in url] == []
+        story.scroll_into_view_if_needed()
+        expect(story).to_contain_text("reached 3 of 3 agents")

@@ -108,6 +108,25 @@ def test_a_light_run_says_why_it_has_no_reads(visit):
         expect(page.locator(place)).to_contain_text("keeps no reads")
 
 
+class QuietFarm(Farm):
+    def turn(self):
+        return self.hands[-1:]
+
+
+def test_a_crowd_s_page_says_what_it_leaves_out(visit, monkeypatch):
+    monkeypatch.setattr("townsim.runs.report.ticks.MOST_SHOWN", 3)
+    monkeypatch.setattr("townsim.runs.report.ticks.MOST_SET_UP", 5)
+    with Simulation(QuietFarm, agents=10, backend="inline") as sim:
+        sim.run(1)
+    page = visit(Run(sim.path).report(), "#tick=0&agent=world")
+    expect(page.locator("#unshown")).to_contain_text(
+        "Left out of the map, its counts and its ties: 7"
+    )
+    expect(page.locator("header .figures")).to_contain_text("agents10")
+    rest = len(Run(sim.path).changes(0)) - 5
+    expect(page.locator("#turn")).to_contain_text(f"Left out: {rest} more changes of the setup.")
+
+
 def test_a_saved_chart_stands_alone_under_a_name_of_its_own(page):
     expect(page.locator("#metrics .about").first).to_have_text(
         "The share of the field <under> water."

@@ -9,6 +9,7 @@ import typer
 
 from townsim.cli import options as o
 from townsim.errors import UsageError
+from townsim.util import count
 
 if TYPE_CHECKING:
     from townsim.worlds.automl.result import Result, Step
@@ -201,7 +202,7 @@ def _show(step: "Step") -> None:
 
 
 def _summary(result: "Result", model: str | None, calls: int, cost: float | None) -> str:
-    from townsim.cli.display.text import count, one_line, printable, short_path
+    from townsim.cli.display.text import one_line, printable, short_path
     from townsim.cli.models import costing
     from townsim.worlds.automl.result import rounded
 

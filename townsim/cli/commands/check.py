@@ -10,6 +10,7 @@ from townsim.cli import options as o
 from townsim.cli import process
 from townsim.cli.options import ModelOptions, grouped
 from townsim.errors import UsageError
+from townsim.util import count
 
 if TYPE_CHECKING:
     from townsim.agents.model_check import Findings
@@ -33,7 +34,7 @@ def check_models(*, models: ModelOptions, as_json: o.Json = False) -> int:
     """Try a model with a few small calls, and say what it can do."""
     from townsim.agents.model_check import check
     from townsim.agents.models.named import chosen_file
-    from townsim.cli.display.text import count, to_json
+    from townsim.cli.display.text import to_json
     from townsim.cli.driver import logging_to
     from townsim.cli.models import Models
 

@@ -11,6 +11,7 @@ import typer
 from townsim.cli import options as o
 from townsim.cli import process
 from townsim.errors import TownsimError, UsageError
+from townsim.util import count
 
 if TYPE_CHECKING:
     from townsim.agents.notes import Note
@@ -206,7 +207,6 @@ class EvalFlags:
 
     def _agreed(self, jobs: "list[Job]") -> bool:
         from townsim.agents.models.base import Usage
-        from townsim.cli.display.text import count
         from townsim.cli.models import agrees
         from townsim.orchestrator.evaluation.task import turns_of
 

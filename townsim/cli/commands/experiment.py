@@ -15,7 +15,7 @@ import typer
 from townsim.cli import options as o
 from townsim.cli import process
 from townsim.errors import UsageError
-from townsim.util import aligned, money
+from townsim.util import aligned, count, money
 
 if TYPE_CHECKING:
     from townsim.agents.models.base import Usage
@@ -133,7 +133,7 @@ class ExperimentFlags:
     as_json: bool
 
     def run(self) -> int:
-        from townsim.cli.display.text import count, one_line, to_json
+        from townsim.cli.display.text import one_line, to_json
         from townsim.cli.models import CostControl, agrees
         from townsim.runs.report import write_report
 
@@ -199,7 +199,7 @@ class ExperimentFlags:
     def _carry_out(
         self, experiment: Experiment, say: Callable[[str], None], *, is_guess: bool
     ) -> tuple[ExperimentResults, int]:
-        from townsim.cli.display.text import count, one_line
+        from townsim.cli.display.text import one_line
         from townsim.cli.models import CostControl
         from townsim.runs.experiment import ExperimentResults
 
@@ -303,7 +303,7 @@ def _interval(row: Estimate | Contrast | None, *, signed: bool = False) -> str:
 
 
 def _account(results: ExperimentResults, page: Path) -> Iterator[str]:
-    from townsim.cli.display.text import count, fit, one_line, short_path
+    from townsim.cli.display.text import fit, one_line, short_path
     from townsim.cli.models import costing
     from townsim.runs.experiment import FEW_SEEDS
 
@@ -334,7 +334,6 @@ def _account(results: ExperimentResults, page: Path) -> Iterator[str]:
 
 
 def _troubles(trials: list[Trial]) -> Iterator[str]:
-    from townsim.cli.display.text import count
 
     cells = sum(trial.cells for trial in trials)
     if problems := sum(trial.problems for trial in trials):
@@ -358,7 +357,7 @@ def _megabytes(folder: Path) -> int:
 
 def _warn(results: ExperimentResults, experiment: Experiment) -> None:
     """Warn of what the figures alone would hide."""
-    from townsim.cli.display.text import count, fit
+    from townsim.cli.display.text import fit
     from townsim.orchestrator.experiments.plan import nearest
 
     finished = [trial for trial in results.trials if trial.status == "finished"]

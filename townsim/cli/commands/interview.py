@@ -10,6 +10,7 @@ from townsim.cli import options as o
 from townsim.cli import process
 from townsim.cli.options import BudgetOptions, OtherModelOptions, RuntimeFlags, grouped
 from townsim.errors import UsageError
+from townsim.util import count
 
 if TYPE_CHECKING:
     from townsim.agents.models.base import Usage
@@ -119,7 +120,7 @@ def _answer_type(returns: str | None, choices: list[str] | None) -> Any:
 def _lines(question: str, responses: "list[InterviewAnswer]", returns: Any) -> Iterator[str]:
     from statistics import fmean
 
-    from townsim.cli.display.text import count, fit, number, one_line, to_json
+    from townsim.cli.display.text import fit, number, one_line, to_json
 
     if not responses:
         yield "The world has no characters in that tick."
@@ -143,7 +144,6 @@ def _lines(question: str, responses: "list[InterviewAnswer]", returns: Any) -> I
 
 
 def _spent(calls: int, usage: "Usage", cost: float | None) -> str:
-    from townsim.cli.display.text import count
     from townsim.util import money
 
     price = f" · cost {money(cost)}" if usage.tokens else ""

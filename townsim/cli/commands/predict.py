@@ -9,6 +9,7 @@ import typer
 
 from townsim.cli import options as o
 from townsim.errors import UsageError
+from townsim.util import count
 
 app = typer.Typer()
 
@@ -45,7 +46,7 @@ def predict(
     as_json: o.Json = False,
 ) -> None:
     """Predict for new rows, with a model that automl saved."""
-    from townsim.cli.display.text import count, one_line, printable, short_path, to_json
+    from townsim.cli.display.text import one_line, printable, short_path, to_json
     from townsim.util import check_target, write_file
     from townsim.worlds.automl import predict  # names the extra, if that is not installed
     from townsim.worlds.automl.prediction import as_file, check_suffix

@@ -11,6 +11,7 @@ from townsim.cli import options as o
 from townsim.cli import process
 from townsim.cli.options import RuntimeFlags, grouped, with_flags_named
 from townsim.errors import UsageError
+from townsim.util import count
 
 if TYPE_CHECKING:
     from townsim.orchestrator.simulation.replay import Replay
@@ -68,7 +69,7 @@ def _as_json(found: "Replay", file: Path) -> str:
 
 
 def _as_text(found: "Replay", file: Path) -> str:
-    from townsim.cli.display.text import count, metrics_line, one_line
+    from townsim.cli.display.text import metrics_line, one_line
 
     if found.difference is not None:
         before = found.difference.tick - 1

@@ -8,6 +8,7 @@ import typer
 from townsim.cli import options as o
 from townsim.cli import process
 from townsim.cli.options import BudgetOptions, OtherModelOptions, RuntimeFlags, grouped
+from townsim.util import count
 
 app = typer.Typer()
 
@@ -36,7 +37,7 @@ def survey(
 ) -> int:
     """Ask typed items in waves, and print the answers as CSV. Run it again to resume."""
     from townsim.agents.models.budget import BudgetTracker
-    from townsim.cli.display.text import count, printable, to_json
+    from townsim.cli.display.text import printable, to_json
     from townsim.cli.driver import logging_to
     from townsim.cli.models import Models, costing
     from townsim.orchestrator.experiments.questionnaire import questionnaire

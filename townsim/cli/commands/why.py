@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from townsim.cli import options as o
+from townsim.util import count
 
 if TYPE_CHECKING:
     from townsim.runs.why import Write
@@ -45,7 +46,7 @@ def why(
 
 def _lines(write: "Write", lead: str, told: set[int]) -> Iterator[str]:
     """Whatever an agent wrote is kept to its line, behind a mark, so it cannot pose as a branch."""
-    from townsim.cli.display.text import count, fit
+    from townsim.cli.display.text import fit
 
     changes = [fit(_told(change, write), _WIDTH) for change in write.changes]
     if len(changes) > _CHANGES + 1:
@@ -85,7 +86,7 @@ def _told(change: "Change", write: "Write") -> str:
 
 
 def _code(code: str) -> list[str]:
-    from townsim.cli.display.text import count, fit
+    from townsim.cli.display.text import fit
 
     lines = [line for line in code.expandtabs(4).splitlines() if line.strip()]
     shown = [

@@ -10,13 +10,13 @@ import msgspec
 from townsim.agents.models.base import Usage, money_spent
 from townsim.agents.models.budget import Budget
 from townsim.agents.notes import Note
-from townsim.cli.display.text import count, fit, one_line, to_json
+from townsim.cli.display.text import fit, one_line, to_json
 from townsim.cli.models import CountedModel, costing
 from townsim.orchestrator.evaluation import Evaluation, Task
 from townsim.orchestrator.evaluation.episode import Episode
 from townsim.orchestrator.evaluation.results import grouped
 from townsim.orchestrator.evaluation.task import turns_of
-from townsim.util import aligned
+from townsim.util import aligned, count
 
 PUBLISHED = (
     "Published savings, of language models on other tasks: CaveAgent 28% (multi-turn) and 59%\n"

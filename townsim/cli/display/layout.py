@@ -16,7 +16,6 @@ from townsim.cli.display.space import SpaceMap, has_space
 from townsim.cli.display.summary import intervention, news_of
 from townsim.cli.display.text import (
     code_of,
-    count,
     effect_of,
     fit,
     is_intervention,
@@ -30,7 +29,7 @@ from townsim.cli.plan import Plan
 from townsim.orchestrator.simulation.events import TickReport
 from townsim.protocol import TickMetrics
 from townsim.runtime.results import CellResult
-from townsim.util import money
+from townsim.util import count, money
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDEST_NAME = 16

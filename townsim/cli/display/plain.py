@@ -10,7 +10,6 @@ from townsim.cli import process
 from townsim.cli.display.summary import Outcome, news_of
 from townsim.cli.display.text import (
     account_of,
-    count,
     fit,
     is_intervention,
     metrics_line,
@@ -21,7 +20,7 @@ from townsim.cli.display.text import (
 from townsim.cli.models import PlayerSummary, agrees
 from townsim.cli.plan import Plan
 from townsim.orchestrator.simulation.events import EventStream, TickReport
-from townsim.util import money
+from townsim.util import count, money
 
 _SAMPLE = 3
 _WIDTH = 300

@@ -7,8 +7,9 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from townsim.cli.display.map import Canvas, Point, line_between, spread
-from townsim.cli.display.text import count, fit, number, printable, row
+from townsim.cli.display.text import fit, number, printable, row
 from townsim.state.world import Scene
+from townsim.util import count
 
 _RAMP = ("bold blue", "bold cyan", "bold white", "bold yellow", "bold red")
 _KINDS = ("bold green", "bold yellow", "bold magenta", "bold cyan", "bold red", "bold blue")

@@ -11,7 +11,6 @@ from townsim.agents.models.base import Usage
 from townsim.agents.models.budget import Budget
 from townsim.cli.display.text import (
     code_of,
-    count,
     fit,
     is_intervention,
     metrics_line,
@@ -29,7 +28,7 @@ from townsim.runs.compare import Comparison, FieldDifference, MetricDifference
 from townsim.runs.run import Run
 from townsim.runs.why import telling_writes
 from townsim.runtime.results import CellResult
-from townsim.util import money
+from townsim.util import count, money
 
 _MOST_KINDS = 1_000
 _LAST_LINES = 10

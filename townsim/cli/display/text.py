@@ -65,10 +65,6 @@ def fit(text: str, width: int) -> str:
     return set_cell_size(text, max(width - len(dots), 0)).rstrip() + dots
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
-
-
 def row(width: int, *parts: tuple[str, str]) -> Text:
     """Pieces of text and their styles, with spaces between, cut to the width."""
     line = Text()

@@ -18,7 +18,6 @@ from townsim.cli import process
 from townsim.cli.display.plain import Opening
 from townsim.cli.display.play import PlayDisplay
 from townsim.cli.display.summary import Outcome
-from townsim.cli.display.text import count
 from townsim.cli.mcp import tools
 from townsim.cli.mcp.tools import Caller, Part
 from townsim.cli.mcp.turns import Move, TurnExchange
@@ -30,6 +29,7 @@ from townsim.orchestrator.simulation.ticks.turn import KEEPS_TURN
 from townsim.protocol import Describe, PromptContext
 from townsim.runtime.client import client_of
 from townsim.storage.model_calls import PERSON
+from townsim.util import count
 
 _OBSERVE = tools.tool(
     "observe",

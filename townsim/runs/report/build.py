@@ -84,13 +84,7 @@ def write_report(
 
 def additions(run: Run, parent: Path | None) -> dict[str, Any]:
     """What a run's page shows besides `run_data`."""
-    added = {
-        "fork": fork_data(run, parent),
-        "stages": run.stages(),
-        "metricDescriptions": run.settings.get("metric_descriptions", {}),
-    }
-    with database.reading(run.path) as db:
-        added["whyNoReads"] = database.LIGHT if database.is_light(db) else None
+    added: dict[str, Any] = {"fork": fork_data(run, parent), "stages": run.stages()}
     if result := automl_data(run):
         added |= {"title": f"AutoML: predict {result['target']}", "automl": result}
     return added

@@ -38,7 +38,10 @@ _MOST_ITEMS, _MOST_MEMORIES, _MOST_LISTED, _LONGEST_EDITED = 100, 200, 5_000, 5_
 _MOST_ACTIVE = 20
 _NO_FIELDS = (RETIRED, *SETTINGS)
 _ROUNDS = ("Cast", "BeginTick", "Step")
-_FOR_WATCHERS = ("kind", "title", "version", "hasModels", "scripted", "cells", "metrics", "news")
+_FOR_WATCHERS = (
+    *("kind", "title", "version", "hasModels", "scripted", "cells"),
+    *("metrics", "metricDescriptions", "news"),
+)
 _NOBODY = ""
 LEAST_SKIPPED = 20_000
 """Fewer entries than these are read in less time than a page takes to open."""
@@ -180,10 +183,7 @@ class GrowingRun:
         """All of a page's data that is not cut by ticks. A fork is compared with `parent`."""
         with database.reading(self.path) as db:
             data = run_data.totals(self.path, db, _progress(db).entry)
-            described = database.settings_of(db).get("metric_descriptions", {})
-        if public:
-            return _for_watchers(data) | {"metricDescriptions": described}
-        return additions(Run(self.path), parent) | data
+        return _for_watchers(data) if public else additions(Run(self.path), parent) | data
 
     def reach(self) -> dict[int, Data]:
         """Whom the interventions reached, by their entries."""

@@ -15,6 +15,7 @@ from townsim.runs.report.build import write_report
 from townsim.runs.report.ticks import clip
 from townsim.state.objects.table import class_name
 from townsim.storage import database
+from townsim.util import count
 
 MAX_ENTRIES = 10_000
 MAX_FILE_BYTES = 30_000_000
@@ -77,15 +78,11 @@ def _heading(db: sqlite3.Connection, path: Path) -> str:
         [(problems,)] = db.execute("SELECT count(*) FROM problems")
         planned = settings.get("planned_ticks") or 0
         of = ", done" if done else f" of {planned:,}" if planned > tick else ""
-        facts = [f"tick {tick:,}{of}", _count(agents, "agent")]
-        facts += [f"{_count(cells, 'cell')}, {failed:,} failed", _count(problems, "problem")]
+        facts = [f"tick {tick:,}{of}", count(agents, "agent")]
+        facts += [f"{count(cells, 'cell')}, {failed:,} failed", count(problems, "problem")]
         facts += _players(settings)
     told = " · ".join(map(_text, facts))
     return f"<p><b>{_text(title)}</b> · {told} · <span {_DIM}>{_text(path.name)}</span></p>"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _players(settings: dict[str, Any]) -> list[str]:

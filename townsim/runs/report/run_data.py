@@ -115,6 +115,8 @@ def totals(path: Path, db: sqlite3.Connection, until: int = sys.maxsize) -> Data
         "ending": _ending(db),
         "cells": cells,
         "metrics": metrics(db),
+        "metricDescriptions": settings.get("metric_descriptions", {}),
+        "whyNoReads": database.LIGHT if database.is_light(db) else None,
         "news": news(db),
         "interventions": interventions(db, until),
         "failures": failures(db),

@@ -173,7 +173,7 @@ function turnSections(view, agent, { entries, calls, problems, sights, active, b
       ? null
       : idleNote(view, active ?? entries.map((entry) => entry.author)),
     sections,
-    omitted > 0 && el("p.note", `${count(omitted, "more change")} of the setup are left out.`),
+    omitted > 0 && el("p.note", `Left out: ${count(omitted, "more change")} of the setup.`),
   ];
 }
 

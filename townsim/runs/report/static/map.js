@@ -344,7 +344,9 @@ function mapCard(view) {
     }
     list();
     unshown.hidden = !run.unshown;
-    unshown.textContent = `${count(run.unshown, "more agent")} are left out of the map, its counts and its ties. A crowd is shown by those who have had a turn, and the first of the others.`;
+    unshown.textContent =
+      `Left out of the map, its counts and its ties: ${count(run.unshown, "agent")}. ` +
+      "A crowd is shown by those who have had a turn, and the first of the others.";
     fill(
       legend,
       field && colours.legend(moment.now),
