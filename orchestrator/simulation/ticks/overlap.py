@@ -1,18 +1,21 @@
-"""One step of a crowd, in which the kernel runs the first cells while later replies are awaited.
+"""One step of a crowd, in which the kernel and the models work at the same time.
 
-Every turn has observed by then, and the cells keep their order, so the world is the same as if all
-had decided first. A thread waits for the kernel, so that each reply is recorded as it arrives,
-however long a cell takes.
+The first calls go out while later characters observe, and the first cells run while later replies
+are awaited. Every cell still follows every observation, and the cells keep their order, so the
+world is the same as if each phase had waited for the one before.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from townsim import protocol as p
 from townsim.orchestrator.simulation.ticks.turn import HumanTurn, Turn
+from townsim.runtime.client import KernelClient
 from townsim.runtime.event_loop import to_its_end
 from townsim.storage.journal import JournalRecord
 
@@ -20,87 +23,130 @@ GROUP = 64
 """The calls that are begun, and the fewest cells that are sent, at a time."""
 
 Listener = Callable[[Any], object]
-Submit = Callable[[list[p.Cell], Listener], list[JournalRecord]]
+Submit = Callable[[list[Any], Listener], list[JournalRecord]]
+"""Runs entries. The listener is given each of their records, as soon as may be."""
 
 
-def can_overlap(turns: Sequence[Turn]) -> bool:
+def can_overlap(client: KernelClient, turns: Sequence[Turn]) -> bool:
     """A human is asked once the models have replied, since no reply is recorded meanwhile."""
-    if sum(turn.needs_model for turn in turns) <= 2 * GROUP:
+    if client.backend == "inline" or len(turns) <= 2 * GROUP:
         return False
-    return not any(isinstance(turn, HumanTurn) for turn in turns)
+    awake = sum(x.participant.model is not None and not x.conversation.state.rest for x in turns)
+    return awake > 2 * GROUP and HumanTurn not in map(type, turns)
 
 
-async def decide_and_run(
-    turns: Sequence[Turn], submit: Submit, take: Callable[[JournalRecord], None]
-) -> tuple[list[p.Cell], list[JournalRecord]]:
-    """Have the turns decide, and run the first segment of each one's cell.
-
-    `take` is given records early, while the kernel goes on. An error is raised only once all calls
-    have ended, as they are paid for.
+class OverlappingStep:
+    """One such step. A thread waits for the kernel, so that each reply is recorded as it arrives,
+    however long a cell takes.
     """
-    loop = asyncio.get_running_loop()
-    groups: SimpleQueue[list[p.Cell] | None] = SimpleQueue()
-    ran: asyncio.Queue[Sequence[JournalRecord]] = asyncio.Queue()
-    decisions: dict[Turn, asyncio.Task[None]] = {}
-    cells: list[p.Cell] = []
 
-    def tell(records: Sequence[JournalRecord]) -> None:
-        loop.call_soon_threadsafe(ran.put_nowait, records)
+    _kernel: "asyncio.Task[list[JournalRecord]]"
+    _unasked: deque[Turn]
 
-    async def begin_calls() -> None:
-        for turn in turns:
-            if turn.needs_model:
-                decisions[turn] = loop.create_task(turn.decide_and_accept())
-                if not len(decisions) % GROUP:
-                    await asyncio.sleep(0)  # or instant replies would all come before any cell
+    def __init__(
+        self, client: KernelClient, submit: Submit, take: Callable[[JournalRecord], None]
+    ) -> None:
+        """`take` is given the record of each observation and cell, in the caller's thread."""
+        self._client, self._submit, self._take = client, submit, take
+        self._groups: SimpleQueue[list[p.Cell] | None] = SimpleQueue()
+        self._ran: asyncio.Queue[Sequence[JournalRecord]] = asyncio.Queue()
+        self._unseen: set[str] = set()
+        self._decisions: dict[Turn, asyncio.Task[None]] = {}
 
-    async def send_cells() -> None:
-        sent = 0
-        for turn in turns:
-            if turn.needs_model:
-                while turn not in decisions:
-                    await asyncio.sleep(0)
-                await decisions[turn]
-            if running.done():
-                return
-            if turn.goes_on and (cell := turn.cell()):
-                cells.append(cell)
-            if len(cells) - sent == GROUP:
-                groups.put(cells[sent:])
-                sent = len(cells)
-        groups.put(cells[sent:])
+    async def run(
+        self, steps: Sequence[Turn | p.Cell], observations: list[p.Observe]
+    ) -> tuple[list[p.Cell], list[JournalRecord]]:
+        """Make the observations, have the turns decide, and run the first segment of each cell.
 
-    with ThreadPoolExecutor(1, "townsim-cells") as thread:
-        running = loop.create_task(to_its_end(thread, _run_groups, groups, submit, tell))
-        running.add_done_callback(lambda _: ran.put_nowait(()))
-        beginning = loop.create_task(begin_calls())
-        try:
+        An error is raised only once the calls have ended, as they are paid for.
+        """
+        loop = asyncio.get_running_loop()
+        self._unseen = {entry.session for entry in observations}
+        self._unasked = deque(step for step in steps if isinstance(step, Turn))
+        tell = partial(loop.call_soon_threadsafe, self._ran.put_nowait)
+        with ThreadPoolExecutor(1, "townsim-cells") as thread:
+            self._kernel = loop.create_task(to_its_end(thread, self._send, observations, tell))
+            self._kernel.add_done_callback(lambda _: self._ran.put_nowait(()))
+            tasks: list[asyncio.Task[Any]] = [self._kernel]
             try:
-                await send_cells()
+                try:
+                    await self._observe()
+                    tasks.append(loop.create_task(self._ask_the_rest()))
+                    cells = await self._queue_cells(steps)
+                finally:
+                    self._groups.put(None)
+                while await self._take_next():
+                    pass
+                return cells, self._kernel.result()
+            except Exception:
+                await asyncio.wait(tasks)
+                await asyncio.wait([*tasks, *self._decisions.values()])
+                raise
             finally:
-                groups.put(None)
-            while records := await ran.get():
-                for record in records:
-                    take(record)
-            return cells, running.result()
-        except Exception:
-            await beginning
-            await asyncio.wait([running, *decisions.values()])
-            raise
-        finally:
-            # `cancel` also keeps asyncio from logging the error of a task that has ended.
-            if left := [x for x in (beginning, running, *decisions.values()) if x.cancel()]:
-                await asyncio.gather(*left, return_exceptions=True)
+                # `cancel` also keeps asyncio from logging the error of a task that has ended.
+                if left := [x for x in (*tasks, *self._decisions.values()) if x.cancel()]:
+                    await asyncio.gather(*left, return_exceptions=True)
 
+    def _send(self, observations: list[p.Observe], tell: Listener) -> list[JournalRecord]:
+        """The thread's work. Groups of cells that have gathered meanwhile go as one batch."""
+        self._submit(observations, tell)
+        groups, records = self._groups, []
+        while True:
+            waiting = [groups.get(), *(groups.get() for _ in range(groups.qsize()))]
+            if batch := [cell for group in waiting for cell in group or ()]:
+                records += self._submit(batch, tell)
+            if waiting[-1] is None:
+                return records
 
-def _run_groups(
-    groups: SimpleQueue[list[p.Cell] | None], submit: Submit, tell: Listener
-) -> list[JournalRecord]:
-    """Submit groups of cells up to a None. Those that have gathered meanwhile go as one batch."""
-    records: list[JournalRecord] = []
-    while True:
-        waiting = [groups.get(), *(groups.get() for _ in range(groups.qsize()))]
-        if batch := [cell for group in waiting for cell in group or ()]:
-            records += submit(batch, tell)
-        if waiting[-1] is None:
-            return records
+    async def _take_next(self) -> bool:
+        """Take the next records. False if the thread has ended, and its error is then raised."""
+        if not (records := await self._ran.get()):
+            self._kernel.result()
+            return False
+        # They are told of before they are journalled, and no reply may be on record before them.
+        while self._client.last_number < records[-1].number and not self._kernel.done():
+            await asyncio.sleep(0.001)
+        for record in records:
+            self._unseen.discard(p.author_of(record.entry))
+            self._take(record)
+        return True
+
+    async def _observe(self) -> None:
+        """Take the observations as they come, and begin calls while waiting for more."""
+        while self._unseen:
+            if self._ran.empty() and self._ask_some():
+                await asyncio.sleep(0)
+            else:
+                await self._take_next()
+
+    def _ask_some(self) -> bool:
+        """Begin the calls of the next turns that have observed. False if there were none."""
+        unasked, count = self._unasked, 0
+        while unasked and count < GROUP and unasked[0].name not in self._unseen:
+            if (turn := unasked.popleft()).needs_model:
+                self._decisions[turn] = asyncio.create_task(turn.decide_and_accept())
+                count += 1
+        return count > 0
+
+    async def _ask_the_rest(self) -> None:
+        while self._ask_some():
+            await asyncio.sleep(0)  # or instant replies would all come before any cell is sent
+
+    async def _queue_cells(self, steps: Sequence[Turn | p.Cell]) -> list[p.Cell]:
+        cells: list[p.Cell] = []
+        sent = 0
+        for step in steps:
+            if isinstance(step, Turn):
+                while (decision := self._decisions.get(step)) is None and step.needs_model:
+                    await asyncio.sleep(0)
+                if decision is not None:
+                    await decision
+                if step.goes_on and (cell := step.cell()):
+                    cells.append(cell)
+            else:
+                cells.append(step)
+            if len(cells) - sent == GROUP:
+                self._groups.put(cells[sent:])
+                sent = len(cells)
+        self._groups.put(cells[sent:])
+        return cells

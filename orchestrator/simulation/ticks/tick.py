@@ -7,7 +7,7 @@ what it had already done from the record, so that nothing is done or paid for tw
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from townsim import protocol as p
 from townsim.agents.conversation import Conversation
@@ -26,7 +26,7 @@ from townsim.orchestrator.simulation.events import (
 from townsim.orchestrator.simulation.fork import Exclusions
 from townsim.orchestrator.simulation.ticks.director import Directing, DirectorsTurn
 from townsim.orchestrator.simulation.ticks.game_master import WorldQueries
-from townsim.orchestrator.simulation.ticks.overlap import Listener, can_overlap, decide_and_run
+from townsim.orchestrator.simulation.ticks.overlap import Listener, OverlappingStep, can_overlap
 from townsim.orchestrator.simulation.ticks.participants import Participants
 from townsim.orchestrator.simulation.ticks.routine_turn import RoutineTurn, routine_labels
 from townsim.orchestrator.simulation.ticks.turn import Participant, TickCalls, Turn, turn_class
@@ -82,6 +82,8 @@ class TickReplay:
             return self.client.submit(entries, listener)
         known = [self._waiting[_key(e)].popleft() if self.has_next(e) else None for e in entries]
         fresh = [entry for entry, record in zip(entries, known, strict=True) if record is None]
+        if listener is not None and len(fresh) < len(known):
+            listener([record for record in known if record is not None])
         ran = iter(self.client.submit(fresh, listener) if fresh else ())
         return [record or next(ran) for record in known]
 
@@ -240,19 +242,13 @@ class Lockstep:
         labels = self._call_routines(crowd)
         self._batched.difference_update(crowd)  # the rest of them need an observation
         turns = {x.name: self._begin(x, sealed=False) for x in acting if x.name not in labels}
-        self._observe([*turns.values()])
-        if thinking := [turn for turn in turns.values() if turn.needs_model]:
-            block_on(_think(thinking))
-        cells = []
-        for name in [each.name for each in acting]:
-            if name in turns:
-                if turns[name].goes_on and (cell := turns[name].cell()):
-                    cells.append(cell)
-            elif labels[name]:
-                cells.append(p.Cell(name, labels[name], scheduled=True, is_function=True))
-        for result in self._run(cells):
-            if result.author in turns:
-                turns[result.author].add_result(result)
+        self._step(
+            [
+                turns.get(name) or p.Cell(name, labels[name], scheduled=True, is_function=True)
+                for name in [each.name for each in acting]
+                if name in turns or labels[name]
+            ]
+        )
         return list(filter(self._goes_again, turns.values()))
 
     def _begin(self, participant: Participant, *, sealed: bool) -> Turn:
@@ -364,19 +360,25 @@ class Lockstep:
     def _observe(self, turns: list[Turn]) -> None:
         """Observe in groups, since what thousands of observations have read takes much memory."""
         for start in range(0, len(turns), _OBSERVED_TOGETHER):
-            group = turns[start : start + _OBSERVED_TOGETHER]
-            labels = self._call_routines(self._batched_among([x.participant for x in group]))
-            for turn in group if labels else ():
-                if isinstance(turn, RoutineTurn) and turn.name in labels:
-                    turn.take_function(labels[turn.name])
-            group = [turn for turn in group if turn.name not in labels]
+            group = self._observers(turns[start : start + _OBSERVED_TOGETHER])
             observations = self._record([turn.observation() for turn in group])
             for turn, record in zip(group, observations, strict=True):
-                self.output.append(record.outcome.output)
-                if turn.stepped_down and turn.name not in self._stepped_down:
-                    self._stepped_down.add(turn.name)
-                    self.events.publish(SteppedDown(self.tick, turn.name))
-                turn.see(record)
+                self._see(turn, record)
+
+    def _observers(self, turns: list[Turn]) -> list[Turn]:
+        """Call the routines that need no observation. Returns the other turns."""
+        labels = self._call_routines(self._batched_among([x.participant for x in turns]))
+        for turn in turns if labels else ():
+            if isinstance(turn, RoutineTurn) and turn.name in labels:
+                turn.take_function(labels[turn.name])
+        return [turn for turn in turns if turn.name not in labels]
+
+    def _see(self, turn: Turn, record: JournalRecord) -> None:
+        self.output.append(record.outcome.output)
+        if turn.stepped_down and turn.name not in self._stepped_down:
+            self._stepped_down.add(turn.name)
+            self.events.publish(SteppedDown(self.tick, turn.name))
+        turn.see(record)
 
     def _call_routines(self, names: list[str]) -> dict[str, str]:
         """The label of each one's function. One who is left out needs an observation."""
@@ -390,32 +392,47 @@ class Lockstep:
             self.calls.lost_turns.observed()
         return labels
 
-    def _step(self, turns: list[Turn]) -> None:
-        self._observe(turns)
-        if self.client.backend != "inline" and can_overlap(turns):
-            self._decide_while_running(turns)
-            return
-        if thinking := [turn for turn in turns if turn.needs_model]:
-            block_on(_think(thinking))
-        cells = [cell for turn in turns if turn.goes_on and (cell := turn.cell())]
-        for result in self._run(cells):
-            self.turns[result.author].add_result(result)
+    def _step(self, steps: Sequence[Turn | p.Cell]) -> None:
+        """Take one step of each turn. A cell in a turn's place is run as it is."""
+        turns = {step.name: step for step in steps if isinstance(step, Turn)}
+        if can_overlap(self.client, listed := [*turns.values()]):
+            results = self._overlap(steps, turns)
+        else:
+            self._observe(listed)
+            if thinking := [turn for turn in listed if turn.needs_model]:
+                block_on(_think(thinking))
+            made = [(x.goes_on and x.cell()) if isinstance(x, Turn) else x for x in steps]
+            results = self._run([cell for cell in made if cell])
+        for result in results if turns else ():
+            if result.author in turns:
+                turns[result.author].add_result(result)
 
-    def _decide_while_running(self, turns: list[Turn]) -> None:
-        taken: dict[int, CellResult] = {}
+    def _overlap(self, steps: Sequence[Turn | p.Cell], turns: dict[str, Turn]) -> list[CellResult]:
+        """Take an `OverlappingStep`. Returns the results that their turns have yet to be given."""
+        listed, given = [*turns.values()], dict[int, CellResult]()
+        last_group = (len(listed) - 1) // _OBSERVED_TOGETHER * _OBSERVED_TOGETHER
+        self._observe(listed[:last_group])
+        observations = [turn.observation() for turn in self._observers(listed[last_group:])]
 
-        def submit(cells: list[p.Cell], listener: Listener) -> list[JournalRecord]:
-            return self._send_entries(list(map(self.exclusions.applied_to, cells)), listener)
+        def submit(entries: list[Any], listener: Listener) -> list[JournalRecord]:
+            if self.exclusions.has_cells and entries is not observations:
+                entries = list(map(self.exclusions.applied_to, entries))
+            return self._send_entries(entries, listener)
 
         def take(record: JournalRecord) -> None:
-            if not waits(record):
-                result = taken[record.number] = result_of([record])
-                self.turns[result.author].add_result(result)
+            turn = turns.get(p.author_of(record.entry))
+            if turn and isinstance(record.entry, p.Observe):
+                if record.outcome.failure:
+                    self._noted([record])
+                self._see(turn, record)
+            elif turn and not waits(record):
+                turn.add_result(given.setdefault(record.number, result_of([record])))
 
-        cells, records = block_on(decide_and_run(turns, submit, take))
-        for result in self._finish(cells, self._noted(records), taken):
-            if result.number not in taken:
-                self.turns[result.author].add_result(result)
+        step = OverlappingStep(self.client, submit, take)
+        cells, records = block_on(step.run(steps, observations))
+        return [
+            x for x in self._finish(cells, self._noted(records), given) if x.number not in given
+        ]
 
     def _reveal(self, first_cell: int) -> None:
         """Make the sealed moves of the round whose cells begin at this position."""

@@ -8,12 +8,22 @@ import time
 from contextlib import closing
 
 import pytest
-from barter import Fair, reply_to, scripted
+from barter import Fair, Trader, reply_to, scripted
 
 from townsim import Budget, BudgetSpent, ScriptedModel, Simulation
 from townsim.orchestrator.simulation.ticks import overlap
 
 AGENTS = 12
+
+
+class Giver(Trader):
+    def routine(self):
+        return lambda: self.give(self.world.traders[0], 1)
+
+
+class Mixed(Fair):
+    def setup(self, agents):
+        self.traders = [Giver(name=f"t{number}") for number in range(agents)]
 
 
 @pytest.fixture(autouse=True)
@@ -105,3 +115,18 @@ def test_a_reply_is_recorded_while_a_cell_is_running(tmp_path):
     with fair(model := ScriptedModel(reply), workspace=tmp_path / "work") as sim:
         summary = sim.run(1)
     assert (summary.cells, summary.failed_cells, summary.problems) == (AGENTS, 0, 0)
+
+
+def test_a_few_models_among_many_functions_give_the_same_journal(tmp_path):
+    def played(backend):
+        model, out = scripted(), tmp_path / f"{backend}.db"
+        cast = {f"t{number}": model for number in range(0, 20, 3)}
+        with Simulation(Mixed, agents=20, model=cast, backend=backend, out=out) as sim:
+            state_hash = sim.run(3).state_hash
+        with closing(sqlite3.connect(out)) as db:
+            select = (
+                "SELECT tick, kind, author, text, error FROM entries WHERE tick ORDER BY number"
+            )
+            return state_hash, db.execute(select).fetchall()
+
+    assert played("process") == played("inline")
