@@ -7,7 +7,7 @@ from random import random as uniform
 import numpy as np
 import pytest
 
-from townsim import Entity, Runtime, action, law
+from townsim import Character, Entity, Runtime, Simulation, World, action, law
 from townsim.kernel import dice
 from townsim.kernel.cells import cell
 
@@ -119,6 +119,12 @@ def playing(body):
     return Player
 
 
+def by_pattern(player):
+    match player:
+        case Steady(lucky=number):
+            return number
+
+
 class Moody(Counter):
     @action
     def play(self) -> float:
@@ -137,6 +143,7 @@ class Moody(Counter):
         (playing(lambda self: Token().luck), ""),
         (playing(lambda self: statistics.NormalDist().samples(1)[0]), ""),
         (playing(lambda self: float(np.random.random())), ""),
+        (playing(by_pattern), ""),
         (Moody, ""),
         (Steady, "random.random"),
     ],
@@ -148,6 +155,38 @@ def test_an_action_has_its_own_stream_by_whichever_way_it_draws(cls, arguments):
         ada.execute("import numpy")
         code = f"random.seed(1); numpy.random.seed(1); print(it.play({arguments}))"
         assert len({float(ada.execute(code).output) for _ in range(2)}) == 2
+
+
+class Gambler(Character):
+    luck: float = 0.0
+
+    @action
+    def note(self, luck: float) -> None:
+        self.luck = luck
+
+    def routine(self):
+        return self.gamble
+
+    def gamble(self):
+        self.note(float(np.random.random()))
+
+
+class Casino(World):
+    gambler: Gambler | None = None
+
+    def setup(self, agents):
+        self.gambler = Gambler(name="ada")
+
+
+@pytest.mark.parametrize("simultaneous", [False, True])
+def test_numpy_follows_the_seed_in_a_routines_function(simultaneous):
+    hashes, settings = set(), {"simultaneous": simultaneous}
+    for hosts_seed in range(2):
+        np.random.seed(hosts_seed)
+        with Simulation(Casino, agents=1, settings=settings, backend="inline") as sim:
+            hashes.add(sim.run(2).state_hash)
+            assert sim.world.gambler.luck > 0
+    assert len(hashes) == 1
 
 
 def test_a_plain_action_costs_no_stream_and_no_display(monkeypatch):

@@ -107,12 +107,13 @@ class Kernel:
         """Must enclose calls to `handle`, in the thread that makes them."""
         self.enforcer.enter()
         switch_streams()
-        self.store.objects.enter()
+        if self.store.objects.has_tracked:
+            self.store.objects.enter()
         self.executor.deadline.enter()
 
     def __exit__(self, *exc: object) -> None:
         self.executor.deadline.leave()
-        if self.store.in_host:
+        if self.store.in_host and self.store.objects.has_tracked:
             self.store.objects.leave()
         restore_streams()
         self.enforcer.leave()

@@ -51,6 +51,7 @@ _PARTS = {
     classmethod: ("__func__",),
 }
 _IMPORT, _GLOBAL, _NONLOCAL = (dis.opmap[x] for x in ("IMPORT_NAME", "STORE_GLOBAL", "STORE_DEREF"))
+_MATCH = dis.opmap["MATCH_CLASS"]
 _members_of = vars(type)["__dict__"].__get__
 
 
@@ -165,13 +166,16 @@ class _Walk:
 
     def _parts_of_function(self, function: FunctionType) -> list[Any]:
         names, scope = set(global_names(function.__code__)), function.__globals__
-        if _imports_or_rebinds(function.__code__) or not _RUNNING_CODE.isdisjoint(names):
+        steps = _steps(function.__code__)
+        if steps & {_IMPORT, _GLOBAL, _NONLOCAL} or not _RUNNING_CODE.isdisjoint(names):
             raise _Unknown
         try:
             held = [cell.cell_contents for cell in function.__closure__ or ()]
         except ValueError:  # a variable that is yet to be set
             raise _Unknown from None
         self._names |= names
+        if _MATCH in steps:  # a pattern's attributes are not among the names
+            self._names |= _FINDING_MEMBERS
         defaults = [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
         return [*held, *defaults, *(scope[name] for name in names if name in scope)]
 
@@ -184,8 +188,7 @@ class _Walk:
         return module.startswith((f"{_OWN}.state.", f"{_OWN}.errors")) and "grid" not in module
 
 
-def _imports_or_rebinds(code: CodeType) -> bool:
-    steps = code.co_code[::2]
-    if _IMPORT in steps or _GLOBAL in steps or (_NONLOCAL in steps and code.co_freevars):
-        return True
-    return any(_imports_or_rebinds(x) for x in code.co_consts if isinstance(x, CodeType))
+def _steps(code: CodeType) -> set[int]:
+    """The operations in some code. A store in a cell counts only where that can be another's."""
+    steps = set(code.co_code[::2]) - (set() if code.co_freevars else {_NONLOCAL})
+    return steps.union(*(_steps(x) for x in code.co_consts if isinstance(x, CodeType)))

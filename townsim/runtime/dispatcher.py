@@ -66,18 +66,22 @@ class CallDispatcher:
             self.elsewhere.pop((spec.session, spec.name), None)
 
     def run(self, cell: p.Cell, listener: Callable[[object], None] | None = None) -> CellResult:
-        if self._unended:
-            self._end_abandoned()
-        segments: list[JournalRecord] = []
-        try:
-            self.advance(segments, cell, listener)
-        except KeyboardInterrupt:
-            if segments:
-                self.abandon(segments[0])
-            raise
-        return (
-            block_on(self.finish(segments, directly)) if waits(segments[0]) else result_of(segments)
-        )
+        if self._is_unrecorded and not (listener or current_watch() or tracing.is_tracing()):
+            segments = [self.engine.run_unrecorded(cell)]
+        else:
+            if self._unended:
+                self._end_abandoned()
+            segments = []
+            try:
+                self.advance(segments, cell, listener)
+            except KeyboardInterrupt:
+                if segments:
+                    self.abandon(segments[0])
+                raise
+        number, _, _, outcome = segments[0]
+        if type(outcome.value) is p.CallOut:
+            return block_on(self.finish(segments, directly))
+        return CellResult(number, cell.session, cell.source, outcome)
 
     def submit(
         self, entries: Sequence[p.AnyEntry], listener: Callable[[object], None] | None = None
@@ -94,12 +98,10 @@ class CallDispatcher:
         listener: Callable[[object], None] | None = None,
     ) -> None:
         """Run a cell's next segment. It is added to `segments` even if this call is cancelled."""
-        if not self._is_unrecorded:
-            deferring_ctrl_c(self._advance, segments, entry, listener)
-        elif current_watch() is not None:
+        if self._is_unrecorded:  # Ctrl-C is raised in the cell itself, and no record is to be kept
             self._advance(segments, entry, listener)
-        else:  # Ctrl-C is raised in the cell itself, and there is no record to keep
-            segments += self.submit([entry], listener)
+        else:
+            deferring_ctrl_c(self._advance, segments, entry, listener)
 
     def _advance(
         self,

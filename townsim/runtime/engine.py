@@ -102,6 +102,9 @@ def _split(
     return earlier(), itertools.chain(first_later, records)
 
 
+def _nothing() -> None: ...
+
+
 def _is_lone_cell(entries: Sequence[p.AnyEntry]) -> bool:
     """Whether this is a cell that a caller waits for. A tick's cells are resumed with the tick."""
     return (
@@ -164,6 +167,26 @@ class Engine:
                 if self._journalled:
                     self.checkpoint_if_due()
             return done
+
+    def run_unrecorded(self, cell: p.Cell) -> JournalRecord:
+        """`submit` for one cell where nothing is encoded, stored or recovered: on an inline kernel
+        with no run file.
+        """
+        with self.lock:
+            if self.closed or not self._in_step:
+                self.start()
+            self.journal.last_number = number = self.journal.last_number + 1
+            outcomes: list[p.Outcome] = []
+            self.backend.run([Job(number, cell, b"", None)], outcomes.append, _nothing)
+            [outcome] = outcomes
+            record = _new(JournalRecord, (number, cell, b"", outcome))
+            if outcome.value is not None or outcome.warnings or outcome.effects.created:
+                self._track([record])
+                self._warn_once(outcome.warnings)
+                self._created += len(outcome.effects.created)
+            if self._created >= _COLLECT_AFTER and self.automatic_checkpoints:
+                self._collect_if_due([record])
+            return record
 
     def _submit_or_undo(
         self, entries: Sequence[p.AnyEntry], listener: _Listener | None
@@ -478,7 +501,7 @@ class Engine:
 
     def _must_run(self, jobs: list[Job]) -> list[p.Outcome]:
         outcomes: list[p.Outcome] = []
-        lost = self.backend.run(jobs, outcomes.append, lambda: None) if jobs else None
+        lost = self.backend.run(jobs, outcomes.append, _nothing) if jobs else None
         if lost is not None:
             number = jobs[min(len(outcomes), len(jobs) - 1)].number
             if lost.began and (lost.overran or number in self._suspects):

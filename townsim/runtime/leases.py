@@ -1,6 +1,7 @@
 """The sessions that were opened by name, and when each expires."""
 
 import itertools
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -37,7 +38,7 @@ class SessionRegistry:
         if now >= self._next_expiry:
             with self.engine.lock:
                 ends = {n: x.last_used + x.ttl for n, x in self.leases.items() if x.ttl is not None}
-                self._next_expiry = min((e for e in ends.values() if e > now), default=float("inf"))
+                self._next_expiry = min((e for e in ends.values() if e > now), default=math.inf)
                 for name in [name for name, end in ends.items() if end <= now]:
                     self.close(name)
 
@@ -51,7 +52,8 @@ class SessionRegistry:
             return lease
 
     def use(self, name: str, lease: Lease) -> None:
-        self.expire()
+        if self._next_expiry != math.inf:
+            self.expire()
         if self.leases.get(name) is not lease:
             raise UsageError(f"the session {name!r} has been closed or has expired. Open it again.")
         if lease.ttl is not None:

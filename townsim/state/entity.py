@@ -286,7 +286,10 @@ class Entity(EntityBase, metaclass=EntityType):
         return world
 
     def __setattr__(self, name: str, value: Any) -> None:
-        member = schema_of(type(self)).fields.get(name) or getattr(type(self), name, None)
+        member: Any = schema_of(type(self)).fields.get(name)
+        if member is not None and not member.private:
+            return member.__set__(self, value)  # type: ignore[no-any-return]
+        member = member or getattr(type(self), name, None)
         if isinstance(member, Field):
             if member.private and not _knows(self, name):
                 require_trust(f"set {type(self).__name__}.{name}")

@@ -12,6 +12,7 @@ from townsim.state.codec.generators import copy_memo
 from townsim.state.containers.values import stored, unboxed
 from townsim.state.permissions.access import check_read, check_write
 from townsim.state.permissions.disguise import is_asked_by_agent
+from townsim.state.permissions.rights import current
 from townsim.state.records import Box, EntityBase, Node, Record, record_of
 from townsim.state.schema import Declaration, resolve_hint, settle
 from townsim.state.transaction import Transaction
@@ -149,9 +150,12 @@ class Field(Declaration):
                 kind = (owner or self.owner).__name__
                 raise AttributeError(f"type object {kind!r} has no attribute {self.name!r}")
             return self
-        record, name = record_of(entity), self.name
-        if record.store is not None:
-            check_read(record, name, self.private)
+        record, name, txn = record_of(entity), self.name, current.get()
+        if txn is None or txn.store is not record.store or self.private or record.undone:
+            if record.store is not None:
+                check_read(record, name, self.private)
+        elif txn.recording and (record, name) not in txn.reads:
+            txn.note_read(record, name, False)
         try:
             value = record.values[name]
         except KeyError:

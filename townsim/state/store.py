@@ -98,7 +98,8 @@ class Store:
         return Encoder(self.catalog, self.number_of)
 
     def encode(self, value: Any) -> Encoded:
-        if type(value) is int and -(2**63) <= value < 2**63:  # the commonest, with no encoder
+        kind = type(value)  # the commonest need no encoder
+        if (kind is int and value.bit_length() < 64) or (kind is str and value.isascii()):
             return value
         return Encoder(self.catalog, self.number_of).encode(value)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol
 
 from townsim.errors import LawBroken
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 _UNSET: Any = object()
 _NESTED = (list, dict)
+_ENTITY = attrgetter("entity")
 
 
 class MoveLog(Protocol):
@@ -163,6 +165,12 @@ class Transaction:
         """Tell the world's author, once per runtime, even if this is undone. No agent sees it."""
         if text not in self.warnings:
             self.warnings.append(text)
+
+    def note_read(self, record: Record, field: str, private: bool) -> None:
+        """Note whose write a field's first read saw, unless that is this transaction's own."""
+        if (key := (record, field)) not in self.touched and field in record.writers:
+            entry, author = record.writers[field]
+            self.reads[key] = FieldRead(record.number, field, private, entry, author)
 
     def create(self, record: Record, number: int | None = None) -> None:
         self.undo.append((self._uncreate, record, self.store.next_number, len(self.created)))
@@ -379,12 +387,10 @@ class Transaction:
             recording = Recording(self.store)
         if not (changes or created or self.reads or recording):
             return NO_CHANGES
-        reads, mentioned = [*self.reads.values()], {*created}
+        reads = [*self.reads.values()]
         self.reads.clear()
-        for read in reads:
-            mentioned.add(read.entity)
+        mentioned = {*created, *map(_ENTITY, reads + changes)}
         for change in changes:
-            mentioned.add(change.entity)
             # Numbers are the commonest values, and name no entity.
             if (type(change.old) is not int or type(change.new) is not int) and _may_link(change):
                 parts = [change.old, change.new, *([e.path, e.key, e.value] for e in change.edits)]

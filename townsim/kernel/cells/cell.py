@@ -122,7 +122,7 @@ class CellRun:
         self._savepoint = SessionSavepoint(session)
         self._at_start = self._savepoint.variables
 
-    def _begin_segment(self, txn: Transaction, names_objects: bool = True) -> None:
+    def _begin_segment(self, txn: Transaction, names_objects: bool, with_numpy: bool) -> None:
         objects = txn.store.objects
         if self.cell.sealed:
             self._moves = SealedMoves(self.executor, self.session, txn, self.cell.round)
@@ -134,7 +134,7 @@ class CellRun:
             if objects.heap.frames and _FRAME_MEMORY.search(self.cell.source):
                 objects.reach.frames()
             self._lend_shared_names()
-        self.cells.count(self.session)
+        self.cells.count(self.session, with_numpy)
 
     def _work(self, txn: Transaction) -> None:
         cells, cell, session, executor = self.cells, self.cell, self.session, self.executor
@@ -155,12 +155,11 @@ class CellRun:
             self._bind_for_this_cell(txn)
         kinds = cells.kinds_named(namespace, self._names)
         names_objects = not kinds <= txn.store.classes
-        self._begin_segment(txn, names_objects)
+        names_library = names_objects or "import" in cell.source
+        is_plain = not names_library and executor.world_code.is_plain()
+        self._begin_segment(txn, names_objects, not is_plain)
         try:
-            is_simple = not (names_objects or "import" in cell.source)
-            if is_simple and kinds:
-                is_simple = executor.world_code.is_plain()
-            if not is_simple and cells.has_display(session):
+            if not is_plain and (names_library or kinds) and cells.has_display(session):
                 self._display = CellDisplay(session.display, namespace, self.segments.capture)
                 self._display.enter()
             evaluate(code, namespace)
@@ -402,7 +401,7 @@ class CellRun:
             self._display.enter()
         self._savepoint = SessionSavepoint(self.session)
         self.executor.begin_segment(txn, self.segments)
-        self._begin_segment(txn)
+        self._begin_segment(txn, names_objects=True, with_numpy=True)
         pairs = zip(requests, [] if final else answer.results, strict=True)
         return [incoming(request, result, self.cells.transfer, txn) for request, result in pairs]
 
@@ -468,10 +467,10 @@ class Cells:
         has_no_packages = session.plays and checks.imports and not checks.packages
         return self.executor.store.format > 1 and not has_no_packages
 
-    def count(self, session: SessionState) -> None:
+    def count(self, session: SessionState, with_numpy: bool = True) -> None:
         """Give the session's next segment its own random numbers."""
         if not self.executor.dice.shared:
-            self.executor.dice.start_segment(session.name, self.executor.tick)
+            self.executor.dice.start_segment(session.name, self.executor.tick, with_numpy)
             return
         (tick, count), now = session.count, self.executor.tick
         session.count = (now, count + 1 if tick == now else 1)

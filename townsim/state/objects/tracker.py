@@ -68,9 +68,12 @@ class Tracker:
 
     def __init__(self, room: int) -> None:
         self.heap = Heap()
+        self.heap.set_barriers(True)
         self.limit = room
         self._is_open = self.is_used = False
         """Whether the open transaction has touched any object."""
+        self.has_tracked = False
+        """Whether the heap has ever held an object. Until then, there are no barriers to switch."""
         self._reset()
 
     def _reset(self) -> None:
@@ -368,7 +371,7 @@ class Tracker:
 
         With `held`, running code may still have them. None means that they are too many.
         """
-        self.is_used = True
+        self.is_used = self.has_tracked = True
         pending, others, first = list(values), [], len(self.fresh)
         room, nodes = self.limit, self.heap.nodes
         while pending:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from townsim.errors import Refused
-from townsim.state.changes import FieldRead
 from townsim.state.permissions.disguise import no_attribute
 from townsim.state.permissions.rights import WORLD, Rights, authority, current, run_as
 from townsim.state.records import Box, EntityBase, Record, Tracked, node_of, refuse_undone
@@ -37,14 +36,8 @@ def check_read(record: Record, field: str, private: bool) -> None:
         if txn.secrets is not None:
             value = record.values.get(field)
             txn.secrets[record, field, id(value)] = value
-    if (
-        txn.recording
-        and (key := (record, field)) not in txn.reads
-        and key not in txn.touched
-        and field in record.writers
-    ):
-        entry, author = record.writers[field]
-        txn.reads[key] = FieldRead(record.number, field, private, entry, author)
+    if txn.recording and (record, field) not in txn.reads:
+        txn.note_read(record, field, private)
 
 
 def may_see(txn: Transaction, viewer: EntityBase | None, record: Record, field: str) -> bool:
