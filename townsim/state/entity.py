@@ -263,7 +263,7 @@ class Entity(EntityBase, metaclass=EntityType):
             if name not in fields:
                 raise TypeError(no_such_field(type(self), name))
         record = record_of(self)
-        first = record.store and record.store.unlogged_from
+        first = None if record.store is None else record.store.unlogged_from
         is_unlogged = first is not None and record.number >= first and not record.values
         for name, field in fields.items():
             if name not in values and field.required:

@@ -120,10 +120,9 @@ class SceneBuilder:
         if scene.network is not None:
             plain = replace(plain, network=_ties(scene.network))
         if plain.colour and (sample := self._sample(scene, plain)):
-            named = (
-                x for x in sample if plain.colour in record_of(x).values and not has_retired(x)
-            )
-            values = {valid_text(_name(x)): _shade(getattr(x, plain.colour)) for x in named}
+            field = plain.colour
+            coloured = (x for x in sample if field in record_of(x).values and not has_retired(x))
+            values = {valid_text(_name(x)): _shade(getattr(x, field)) for x in coloured}
             plain = replace(plain, values=values)
             if not values:
                 self._check_colour(scene.colour)
