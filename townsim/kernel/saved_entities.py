@@ -4,20 +4,21 @@ A checkpoint that follows the host's newest has rows only for the entities that 
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
+from typing import Any
 
 import msgspec
 
 from townsim.errors import UsageError
 from townsim.kernel.serialization.by_value import entity_class
+from townsim.kernel.serialization.transfer import fill
 from townsim.kernel.sessions import SessionTable
 from townsim.protocol import EntityRow, Page, SavedEntity, Snapshot
 from townsim.state.codec.encoding import to_json
 from townsim.state.entity import set_unlogged
 from townsim.state.objects.rebuild import FieldDecoder
 from townsim.state.records import Record, Writer, blank
-from townsim.state.schema import schema_of
 from townsim.state.store import Store
 from townsim.state.transaction import Transaction
 
@@ -132,31 +133,22 @@ class SavedEntities:
         with txn.aliases.off():
             while pages:
                 for saved in (x for x in _decode_rows(pages.popleft()) if x.number > 0):
-                    record = store.records[saved.number]
-                    self._fill(record, saved, decoder)
+                    self._fill(saved, decoder, writer_of)
                     awaited += len(saved.apart) if saved.kind else -1
-                    if saved.born is not None:
-                        record.writers = dict.fromkeys(saved.fields, writer_of(saved.born))
-                    record.writers.update((k, writer_of(x)) for k, x in saved.writers.items())
                 txn.undo.clear()
         if awaited:
             raise UsageError("it lacks the row of a large field")
 
-    def _fill(self, record: Record, saved: SavedEntity, decoder: FieldDecoder) -> None:
-        schema = schema_of(type(record.entity))
-        declared = schema.stored
-        for name, value in saved.fields.items():
-            if name not in declared:
-                raise UsageError(
-                    f"the class {record.kind} has no field {name}, which was saved for it."
-                )
-            set_unlogged(record, declared[name], decoder.decode(value))
-            if not saved.kind:
-                self._large.setdefault(record.number, {})[name] = record.writers[name]
+    def _fill(
+        self, saved: SavedEntity, decoder: FieldDecoder, writer_of: Callable[[Any], Writer]
+    ) -> None:
+        record = self.store.records[saved.number]
+        if fill(record, saved.fields, decoder, set_unlogged):  # its class has gained a field
+            self.store.note_unsaved(record.number)
+        if saved.born is not None:
+            record.writers = dict.fromkeys(saved.fields, writer_of(saved.born))
+        record.writers.update((name, writer_of(x)) for name, x in saved.writers.items())
+        for name in saved.apart:
+            self._large.setdefault(record.number, {})[name] = record.writers[name]
         if saved.session:
             self.sessions.reserve(saved.session, record.number)
-        if not record.values.keys() >= schema.fields.keys():
-            self.store.note_unsaved(record.number)
-            for name, field in schema.fields.items():
-                if name not in record.values and not field.required:
-                    set_unlogged(record, field, field.default())

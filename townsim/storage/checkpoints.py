@@ -255,25 +255,23 @@ def _spaced(entries: Sequence[int], end: int, ticks: dict[int, int]) -> list[int
     return [*kept, entries[-1]]
 
 
-class RowsInMemory:
-    """The entities of the newest checkpoint and of the newest exact one, without a run file."""
+RowsInMemory = dict[int, dict[str, bytes]]
+"""The entities of a checkpoint that is in no run file: each one's rows, by field."""
 
-    def __init__(self) -> None:
-        self._newest: dict[int, dict[str, bytes]] = {}
-        self._replaced: dict[int, dict[str, bytes]] = {}
-        """The exact checkpoint's rows, for the entities that have changed since."""
 
-    def update(self, pages: list[p.Page], *, exact: bool) -> None:
-        for page in pages:
-            old = {number: self._newest.pop(number, {}) for number in page.numbers}
-            for number, field, data in page.rows:
-                self._newest.setdefault(number, {})[field] = data or old[number][field]
-            for number, rows in () if exact else old.items():
-                self._replaced.setdefault(number, rows)
-        if exact:
-            self._replaced = {}
+def with_pages(before: RowsInMemory, pages: Iterable[p.Page]) -> RowsInMemory:
+    """The next checkpoint's rows. The one before stays as it is, and shares what it can."""
+    rows = dict(before)
+    for page in pages:
+        for number in page.numbers:
+            rows.pop(number, None)
+        for number, field, data in page.rows:
+            rows.setdefault(number, {})[field] = data or before[number][field]
+    return rows
 
-    def read(self, *, exact: bool) -> Iterator[bytes]:
-        rows = sorted((self._newest | self._replaced if exact else self._newest).items())
-        for at in range(0, len(rows), _PAGE):
-            yield _as_list(data for _, x in rows[at : at + _PAGE] for data in x.values())
+
+def as_lists(rows: RowsInMemory) -> Iterator[bytes]:
+    """The same as `read_rows` gives for a file."""
+    numbers = sorted(rows)
+    for at in range(0, len(numbers), _PAGE):
+        yield _as_list(data for x in numbers[at : at + _PAGE] for data in rows[x].values())

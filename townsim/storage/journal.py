@@ -140,7 +140,7 @@ class Journal:
         self._tail: list[JournalRecord] = []
         self.saved_as_of: int | None = None
         """The entry of the newest checkpoint, if the next may build on its rows."""
-        self._rows = checkpoints.RowsInMemory()
+        self._rows: checkpoints.RowsInMemory = {}
 
     def admit(self, encoded: bytes) -> None:
         """Refuse an entry that could not be kept."""
@@ -154,8 +154,8 @@ class Journal:
         return nullcontext()
 
     def checkpoint(self, snapshot: p.Snapshot, pages: Iterable[p.Page]) -> None:
-        self._rows.update(list(pages), exact=snapshot.exact)
-        rows = partial(self._rows.read, exact=snapshot.exact)
+        self._rows = checkpoints.with_pages(self._rows, pages)
+        rows = partial(checkpoints.as_lists, self._rows)
         self._newest = _Checkpoint(self.last_number, snapshot, rows)
         self.saved_as_of = self.last_number
         if snapshot.exact:
@@ -195,7 +195,7 @@ class Journal:
 
     def close(self) -> None:
         self._definitions, self._exact, self._newest, self._tail = [], None, None, []
-        self._rows = checkpoints.RowsInMemory()
+        self._rows = {}
 
 
 def row_of(record: JournalRecord, tick: int) -> tuple[Any, ...]:

@@ -35,6 +35,7 @@ from townsim.state.codec.decoding import Decoder
 from townsim.state.codec.encoding import PRIMITIVE_TYPES, Untrackable, is_scalar, valid_text
 from townsim.state.containers.types import plain
 from townsim.state.containers.values import unboxed
+from townsim.state.fields import Field
 from townsim.state.objects.statics import global_names
 from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import EntityBase, Record, Tracked, blank, is_entity, record_of
@@ -149,7 +150,8 @@ class Transfer:
         pickled = payload if live is None else live.rest
         decoder = Decoder(catalog.resolve, entity, for_fields=True)
         for record, (_, fields) in zip(records, payload.entities, strict=True):
-            fill(record, fields, decoder, txn)
+            with txn.aliases.off():
+                fill(record, fields, decoder, lambda x, field, value: field.write(txn, x, value))
         if pickled is not None:
             unpickler = Unpickler(pickled, catalog, entity=entity, ref=self._follow, **hooks)
             values = unpickler.load()
@@ -275,18 +277,30 @@ _QUESTIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def fill(record: Record, fields: dict[str, Any], decoder: Decoder, txn: Transaction) -> None:
-    """Set a new entity's fields from their encoded values, and any others to their defaults."""
+def fill(
+    record: Record,
+    fields: dict[str, Any],
+    decoder: Decoder,
+    write: Callable[[Record, Field, Any], None],
+) -> bool:
+    """Set a new entity's fields from their encoded values, and any others to their defaults.
+
+    Returns whether there were others.
+    """
     schema = schema_of(type(record.entity))
     declared = schema.stored
-    for name in fields.keys() - declared.keys():
-        raise UsageError(f"the class {record.kind} has no field {name}, which was saved for it.")
-    with txn.aliases.off():
-        for name, value in fields.items():
-            declared[name].write(txn, record, decoder.decode(value))
-        for name, field in schema.fields.items():
-            if name not in fields and not field.required:
-                field.write(txn, record, field.default())
+    for name, value in fields.items():
+        if name not in declared:
+            raise UsageError(
+                f"the class {record.kind} has no field {name}, which was saved for it."
+            )
+        write(record, declared[name], decoder.decode(value))
+    others = [
+        x for name, x in schema.fields.items() if name not in record.values and not x.required
+    ]
+    for field in others:
+        write(record, field, field.default())
+    return bool(others)
 
 
 def _give_back(record: Record, values: dict[str, Any]) -> None:
