@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 
 import pytest
 from sample_worlds import Farmer, Village
@@ -12,6 +13,8 @@ from townsim import Runtime
 def pytest_configure():
     """The tests' data is small, and a library's idle threads spin on a core that others need."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # A shell's background job starts with Ctrl-C ignored, and some tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(optionalhook=True)
