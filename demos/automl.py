@@ -34,8 +34,8 @@ def show(step) -> None:
 
 def main() -> None:
     with chosen_model(__doc__, "rule-based") as model, tempfile.TemporaryDirectory() as folder:
-        # Ray walls a language model's code off. The rules alone train on 150 rows sooner without.
-        backend = "ray" if model else "inline"
+        # A language model's code needs a confined process. The rules alone start sooner without.
+        backend = "process" if model else "inline"
         flats = make_flats(150)
         result = automl(
             flats, "rent", model=model, rounds=2, backend=backend, out=folder, on_step=show

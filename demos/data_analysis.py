@@ -41,7 +41,7 @@ def analyse(model, rows: int) -> tuple[Agent, list]:
     db = sqlite3.connect(":memory:")
     db.execute("CREATE TABLE prices (good TEXT, price REAL)")
     db.executemany("INSERT INTO prices VALUES (?, ?)", PRICES)
-    with Runtime(packages=["matplotlib"]) as rt:
+    with Runtime("process", packages=["matplotlib"]) as rt:
         rt.inject("sales", make_sales(rows), "One row for each sale, and where it was made")
         rt.inject("district", Polygon([(0, 0), (1, 0), (0.5, 0.8)]), "The old town's outline")
         rt.bridge("db", db, "SQLite, with the table prices(good, price)")

@@ -44,7 +44,7 @@ def scripted(request) -> str:
 
 def main() -> None:
     chronicle = make_chronicle()
-    with chosen_model(__doc__, "scripted") as model, Runtime() as rt:
+    with chosen_model(__doc__, "scripted") as model, Runtime("process") as rt:
         rt.inject("chronicle", chronicle, "The town's chronicle; blank lines part its entries")
         model = model or ScriptedModel(scripted)
         agent = Agent(

@@ -36,11 +36,12 @@ def compare(calm: Run, warned: Run) -> None:
 def main() -> None:
     with chosen_model(__doc__, "rule-based") as model, TemporaryDirectory() as folder:
         calm, twin, warned = (Path(folder, f"{name}.db") for name in ("calm", "twin", "warned"))
-        with Simulation(Town, agents=RESIDENTS, model=model, seed=1, out=calm) as sim:
+        options = {"model": model, "backend": "process"}
+        with Simulation(Town, agents=RESIDENTS, seed=1, out=calm, **options) as sim:
             original = sim.run(TICKS)
         print(f"A town of {RESIDENTS} has run for {TICKS} ticks.")
 
-        with Simulation.fork(calm, FORK_AT, out=twin, model=model) as sim:
+        with Simulation.fork(calm, FORK_AT, out=twin, **options) as sim:
             control = sim.run()
         ending = "the same state" if control.state_hash == original.state_hash else "another state"
         print(
@@ -48,7 +49,7 @@ def main() -> None:
             f"for {control.usage.calls} new model calls."
         )
 
-        with Simulation.fork(calm, FORK_AT, do=WARNING, out=warned, model=model) as sim:
+        with Simulation.fork(calm, FORK_AT, do=WARNING, out=warned, **options) as sim:
             sim.run()
         print(f"Forked there with {WARNING}, and the same random numbers:")
         compare(Run.open(calm), Run.open(warned))
