@@ -76,7 +76,7 @@ class Record:
     def label(self) -> str:
         """A short public name: `village`, `ada` or `Notice#7`."""
         if self.store is not None and self.store.world is self.entity:
-            return _label_of_world(type(self.entity))
+            return _label_of_world(type(self.entity))  # type: ignore[arg-type]
         name = self.values.get("name")
         if type(name) is str and name and "name" not in schema_of(type(self.entity)).private:
             return name

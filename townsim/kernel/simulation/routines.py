@@ -140,7 +140,8 @@ class Routines:
         Any that gives text, fails or touches a plain object is left to such an observation.
         Seeding costs more than most routines, so it is left out until one is seen to draw.
         """
-        executor, held, seeds_each = self.executor, {}, self.any_draws
+        executor, seeds_each = self.executor, self.any_draws
+        held: dict[str, _Held] = {}
         tick, occasion = executor.tick, observing(entry.round)
 
         def work(txn: Transaction) -> p.Routines:

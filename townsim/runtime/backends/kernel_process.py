@@ -147,8 +147,10 @@ class KernelProcess:
         if streams:
             self._status.stream(self._answered + 1)
         self._limits.extend(limits)
-        with contextlib.suppress(BrokenPipeError):  # `collect` will say how it died
+        try:  # noqa: SIM105, as `suppress` takes as long as the write
             write_frame(self._to_kernel, *batch)
+        except BrokenPipeError:  # `collect` will say how it died
+            pass
 
     def cancel(self) -> None:
         """Have the cell that was sent last stop. If it does not, `collect` ends the kernel."""

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -53,7 +52,7 @@ def watches_of(jobs: Sequence[Job]) -> tuple[Watch | None, Watch | None]:
         return None, None
     if is_of_a_tick(jobs[0].message):
         return None, watch
-    return watch if is_lone_cell([job.message for job in jobs[:2]]) else None, None
+    return watch if len(jobs) == 1 and is_lone_cell([jobs[0].message]) else None, None
 
 
 class Backend(Protocol):
@@ -138,11 +137,12 @@ def _run_watched(kernel: Kernel, jobs: Sequence[Job], sink: Sink) -> None:
 
 def batch_of(jobs: Sequence[Job]) -> tuple[list[bytes], list[float | None]]:
     """Encoded jobs and their time limits. A large last message is kept apart, to save a copy."""
-    messages = [job.encoded for job in jobs]
-    tail = [messages.pop()] if messages and len(messages[-1]) >= LARGE else []
-    pairs = zip_longest((job.number for job in jobs), messages, fillvalue=b"")
-    head = p.encode([(number, msgspec.Raw(message)) for number, message in pairs])
-    return [head, *tail], [job.seconds for job in jobs]
+    pairs = [(job.number, msgspec.Raw(job.encoded)) for job in jobs]
+    limits = [job.seconds for job in jobs]
+    if not jobs or len(jobs[-1].encoded) < LARGE:
+        return [p.encode(pairs)], limits
+    pairs[-1] = jobs[-1].number, msgspec.Raw(b"")
+    return [p.encode(pairs), jobs[-1].encoded], limits
 
 
 def deliver(progress: Progress, sink: Sink) -> Lost | None:
