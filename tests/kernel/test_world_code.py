@@ -60,6 +60,16 @@ class ByDefault(Counter):
         return str(make([0.125]))
 
 
+class Table(Entity):
+    rows: list = [np.array([0.125])]
+
+
+class ByNewField(Counter):
+    @action
+    def make(self) -> Entity:
+        return Table()
+
+
 class ByMaking(Counter):
     @action
     def make(self) -> Entity:
@@ -74,6 +84,7 @@ class ByMaking(Counter):
         (ByImport, "print(it.show())"),
         (ByConstant, "print(it.ARRAYS[0])"),
         (ByDefault, "print(it.show())"),
+        (ByNewField, "print(it.make().rows[0])"),
         (ByMaking, "print(it.make().show())"),
         (lambda: Counter(held=np.array([0.125])), "print(it.held)"),
         (lambda: Counter(held=(np.array([0.125]),)), "print(it.held[0])"),
@@ -155,6 +166,39 @@ def test_an_action_has_its_own_stream_by_whichever_way_it_draws(cls, arguments):
         ada.execute("import numpy")
         code = f"random.seed(1); numpy.random.seed(1); print(it.play({arguments}))"
         assert len({float(ada.execute(code).output) for _ in range(2)}) == 2
+
+
+def roll():
+    return 0.5
+
+
+class Roller(Counter):
+    @action
+    def play(self) -> float:
+        return roll()
+
+
+def test_an_action_gets_its_stream_once_a_function_that_it_calls_is_redefined(monkeypatch):
+    with Runtime("inline") as rt:
+        rt.inject("it", Roller())
+        ada, code = rt.session("ada"), "random.seed(1); print(it.play())"
+        assert ada.execute(code).output == "0.5\n"
+        monkeypatch.setitem(globals(), "roll", lambda: random.random())
+        assert ada.execute(code).output != ada.execute(code).output
+
+
+def test_an_action_of_a_class_that_a_cell_defined_has_its_own_stream():
+    with Runtime("inline") as rt:
+        rt.inject("Base", Entity)
+        rt.inject("action", action)
+        rt.inject("it", Counter())
+        made = rt.execute(
+            "class Die(Base):\n    @action\n    def play(self):\n        return random.random()\n"
+            "it.held = Die()"
+        )
+        assert made.ok, made.error
+        ada, code = rt.session("ada"), "random.seed(1); print(it.held.play())"
+        assert float(ada.execute(code).output) != float(ada.execute(code).output)
 
 
 class Gambler(Character):

@@ -4,42 +4,36 @@ Where no entity leads to a library, a cell that names only entities needs no fig
 options. An action that cannot draw needs no random stream. Whatever is in doubt counts as needed.
 """
 
+import builtins
 import dis
+import operator
 import random
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import cached_property
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from townsim.state.actions import Action, Law
 from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.fields import Field
-from townsim.state.objects.statics import global_names
+from townsim.state.grid import Grid
+from townsim.state.objects.statics import is_users_scope
+from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import EntityBase, Tracked, node_of
 from townsim.state.schema import Declaration, Schema, schema_of
 from townsim.state.store import Store
 
-_OWN = "townsim"
+_OWN = ("townsim.state.", "townsim.errors")
 _NEVER_DRAW = frozenset(
     {"builtins", "math", "itertools", "collections", "functools", "heapq", "bisect", "re"}
     | {"json", "enum", "typing", "datetime", "decimal", "fractions", "abc", "_heapq", "_bisect"}
 )
 _FINDING_MODULES = {"sys", "importlib", "pkgutil", "runpy", "pickle", "_pickle", "inspect", "gc"}
 _RUNNING_CODE = frozenset({"__import__", "eval", "exec", "globals", "__builtins__", "__globals__"})
-_FINDING_MEMBERS = frozenset(
-    {
-        "getattr",
-        "hasattr",
-        "setattr",
-        "vars",
-        "__dict__",
-        "__getattribute__",
-        "format",
-        "format_map",
-    }
-)
+_FINDING_MEMBERS = {"getattr", "hasattr", "setattr", "vars", "__dict__", "__getattribute__"}
+_FINDING_MEMBERS |= {"format", "format_map"}
 _NOT_CODE = (
     *("__dict__", "_abc_impl", "__weakref__", "__annotat"),
     *("__dataclass_", "__orig_bases__", "__parameters__", "__type_params__"),
@@ -50,9 +44,18 @@ _PARTS = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_IMPORT, _GLOBAL, _NONLOCAL = (dis.opmap[x] for x in ("IMPORT_NAME", "STORE_GLOBAL", "STORE_DEREF"))
-_MATCH = dis.opmap["MATCH_CLASS"]
-_members_of = vars(type)["__dict__"].__get__
+# Not as attributes, in which a hidden class would pass for its base.
+_members_of, _mro_of, _module_of = (
+    vars(type)[x].__get__ for x in ("__dict__", "__mro__", "__module__")
+)
+
+
+class _Globals(NamedTuple):
+    """The global variables that some code uses, as they were. A notebook can assign to them."""
+
+    scopes: list[dict[str, Any]]
+    names: list[str]
+    values: list[Any]
 
 
 class WorldCode:
@@ -63,6 +66,7 @@ class WorldCode:
         self._count, self._is_plain = 0, True
         self._epoch: Schema | None = None
         self._values = SCALAR_TYPES
+        self._globals = _Globals([], [], [])
         self._draws: dict[Action, bool] = {}
 
     def is_plain(self) -> bool:
@@ -70,9 +74,15 @@ class WorldCode:
         store = self._store
         if store.has_objects:
             return False
-        # Every schema is made anew once any class has changed.
-        if self._count != len(store.classes) or self._epoch is not schema_of(EntityBase):
-            self._is_plain, self._draws = _Walk(store.classes).packages() is not None, {}
+        scopes, names, values = self._globals
+        if (
+            self._count != len(store.classes)
+            or self._epoch is not schema_of(EntityBase)  # each is made anew if any class changes
+            or any(map(operator.is_not, map(dict.get, scopes, names), values))
+        ):
+            walk = _Walk(store.classes)
+            self._is_plain, self._draws = walk.packages() is not None, {}
+            self._globals = walk.globals if self._is_plain else _Globals([], [], [])
             self._values = SCALAR_TYPES | store.classes
             self._count, self._epoch = len(store.classes), schema_of(EntityBase)
         return self._is_plain
@@ -101,6 +111,7 @@ class _Walk:
         self._names: set[str] = set()
         self._members: list[tuple[str, Any]] = []
         self._packages: set[str] = set()
+        self.globals = _Globals([], [], [])
 
     def packages(self) -> set[str] | None:
         """The standard packages that it meets. None if it meets anything else."""
@@ -130,26 +141,23 @@ class _Walk:
         kind = type(thing)
         if kind in SCALAR_TYPES:
             return ()
-        if kind is ModuleType and self._is_known(thing.__name__):
+        if kind is ModuleType and self._is_known(vars(thing)):
             return ()
         if kind is BuiltinFunctionType or kind is MethodType:
             owner = random if type(thing.__self__) is random.Random else thing.__self__
             return owner, getattr(thing, "__func__", None)
         if kind is FunctionType:
             # A standard decorator's wrapper has the user's function in its closure.
-            module = thing.__globals__.get("__name__", "")
-            if self._is_known(module) and (not thing.__closure__ or module.startswith(_OWN)):
+            if self._is_known(thing.__globals__) and not thing.__closure__:
                 return ()
             return self._parts_of_function(thing)
-        if issubclass(kind, type) and self._is_known(thing.__module__):
-            return ()
-        # Code could give any other class new attributes.
-        if issubclass(kind, type) and issubclass(thing, EntityBase | Enum | BaseException):
-            members = _members_of(thing).items()
-            self._members += [(name, x) for name, x in members if not name.startswith(_NOT_CODE)]
-            return list(thing.__bases__)
+        if issubclass(kind, type):
+            return self._parts_of_class(thing)
         if issubclass(kind, Field):
-            return thing.options.default_factory, thing.visible_to
+            make = thing.options.default_factory
+            if getattr(make, "__module__", "") == Field.__module__:  # it copies a constant
+                make = _frozen([cell.cell_contents for cell in make.__closure__])
+            return make, thing.visible_to
         if issubclass(kind, Declaration):
             options = getattr(thing, "options", {}).values()
             return thing.function, getattr(thing, "when", None), *options
@@ -160,35 +168,71 @@ class _Walk:
         if kind is tuple or kind is frozenset:
             return list(thing)
         if issubclass(kind, Tracked):  # a class's constant. A module's list could be given anything
-            data = node_of(thing).data
-            return [*data, *data.values()] if type(data) is dict else list(data)
+            return _frozen(node_of(thing).data)
         raise _Unknown
 
+    def _parts_of_class(self, cls: type) -> list[type]:
+        module = sys.modules.get(_module_of(cls))
+        is_users_entity = issubclass(cls, EntityBase) and not _module_of(cls).startswith(_OWN)
+        if not is_users_entity and module and self._is_known(vars(module)):
+            return []
+        if not issubclass(cls, EntityBase | Enum | BaseException):
+            raise _Unknown  # code could give it new attributes
+        members = _members_of(cls).items()
+        self._members += [(name, x) for name, x in members if not name.startswith(_NOT_CODE)]
+        return [type(cls), *_mro_of(cls)]
+
     def _parts_of_function(self, function: FunctionType) -> list[Any]:
-        names, scope = set(global_names(function.__code__)), function.__globals__
-        steps = _steps(function.__code__)
-        if steps & {_IMPORT, _GLOBAL, _NONLOCAL} or not _RUNNING_CODE.isdisjoint(names):
+        scope = function.__globals__
+        if scope.get("__name__") == CELL_MODULE:  # its builtins hold the shared names
             raise _Unknown
         try:
-            held = [cell.cell_contents for cell in function.__closure__ or ()]
+            parts = [cell.cell_contents for cell in function.__closure__ or ()]
         except ValueError:  # a variable that is yet to be set
             raise _Unknown from None
-        self._names |= names
-        if _MATCH in steps:  # a pattern's attributes are not among the names
-            self._names |= _FINDING_MEMBERS
-        defaults = [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
-        return [*held, *defaults, *(scope[name] for name in names if name in scope)]
+        for code in _with_inner(function.__code__):
+            self._names.update(code.co_names)
+            if not _RUNNING_CODE.isdisjoint(code.co_names):
+                raise _Unknown
+            for step in dis.get_instructions(code):
+                op, name = step.opname, step.argval
+                is_nonlocal = op == "STORE_DEREF" and name in code.co_freevars
+                if op in ("IMPORT_NAME", "STORE_GLOBAL") or is_nonlocal:
+                    raise _Unknown
+                if op == "MATCH_CLASS":  # a pattern's attributes are not among the names
+                    self._names |= _FINDING_MEMBERS
+                elif op in ("LOAD_GLOBAL", "LOAD_NAME"):
+                    parts.append(self._global(scope, name))
+        return [*parts, function.__defaults__, *(function.__kwdefaults__ or {}).values()]
 
-    def _is_known(self, module: str) -> bool:
-        """Whether a module is of the standard library or of the entities' bases. It is noted."""
+    def _global(self, scope: dict[str, Any], name: str) -> Any:
+        scopes, names, values = self.globals
+        is_noted = any(x is scope for x, noted in zip(scopes, names, strict=True) if noted == name)
+        if not is_noted and (name in scope or not hasattr(builtins, name)):
+            scopes.append(scope)
+            names.append(name)
+            values.append(scope.get(name))
+        return scope.get(name)
+
+    def _is_known(self, scope: dict[str, Any]) -> bool:
+        """Whether a module is of the standard library, and is then noted, or defines `Entity`."""
+        module = scope.get("__name__") or ""
         package = module.partition(".")[0]
-        if package in sys.stdlib_module_names and package not in _FINDING_MODULES:
+        if package in sys.stdlib_module_names and not is_users_scope(scope):
             self._packages.add(package)
-            return True
-        return module.startswith((f"{_OWN}.state.", f"{_OWN}.errors")) and "grid" not in module
+            return package not in _FINDING_MODULES
+        return module.startswith(_OWN) and module != Grid.__module__
 
 
-def _steps(code: CodeType) -> set[int]:
-    """The operations in some code. A store in a cell counts only where that can be another's."""
-    steps = set(code.co_code[::2]) - (set() if code.co_freevars else {_NONLOCAL})
-    return steps.union(*(_steps(x) for x in code.co_consts if isinstance(x, CodeType)))
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner(constant)
+
+
+def _frozen(value: Any) -> Any:
+    """The value with a tuple of the parts in place of each list, set and dict."""
+    if type(value) is dict:
+        value = [*value, *value.values()]
+    return tuple(map(_frozen, value)) if type(value) in (list, set) else value

@@ -121,7 +121,7 @@ class KernelClient:
         return {name for _, name in self.dispatcher.bridges}
 
     def submit(
-        self, entries: Sequence[p.AnyEntry], listener: Callable[[Any], object] | None = None
+        self, entries: Sequence[p.AnyEntry], listener: Callable[[Any], Any] | None = None
     ) -> list[JournalRecord]:
         """Number the entries, run them in order and journal their outcomes."""
         check_cancelled()

@@ -84,7 +84,7 @@ class CallDispatcher:
         return CellResult(number, cell.session, cell.source, outcome)
 
     def submit(
-        self, entries: Sequence[p.AnyEntry], listener: Callable[[Any], object] | None = None
+        self, entries: Sequence[p.AnyEntry], listener: Callable[[Any], Any] | None = None
     ) -> list[JournalRecord]:
         began = time.time_ns()
         records = self.engine.submit(entries, listener)

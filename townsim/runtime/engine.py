@@ -53,7 +53,7 @@ _NOT_APPLIED = "The cell was not applied, and can be run again."
 PARTLY_APPLIED = "The cell's work before its last call out is kept, and the rest was not applied."
 _COPIES = " The runtime goes on from its file, with copies of the objects that you injected."
 
-_Listener = Callable[[Sequence[JournalRecord]], object]
+_Listener = Callable[[Sequence[JournalRecord]], None]
 
 
 class _Unusable(Exception):

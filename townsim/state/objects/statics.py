@@ -64,7 +64,7 @@ def _is_attribute(step: dis.Instruction | None) -> bool:
     return step is not None and step.opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
-def _is_users(scope: Mapping[str, Any]) -> bool:
+def is_users_scope(scope: Mapping[str, Any]) -> bool:
     """Whether these are the globals of the user's own code, and not of a library or a cell."""
     name, path = scope.get("__name__") or "", scope.get("__file__")
     if name == CELL_MODULE:
@@ -77,7 +77,7 @@ def _is_users(scope: Mapping[str, Any]) -> bool:
 
 def _is_users_class(cls: type) -> bool:
     module = sys.modules.get(cls.__module__)
-    return cls.__module__ != CELL_MODULE and (module is None or _is_users(vars(module)))
+    return cls.__module__ != CELL_MODULE and (module is None or is_users_scope(vars(module)))
 
 
 class Statics(SaveStrategy):
@@ -154,7 +154,7 @@ def statics_of(code: Any) -> Statics | None:
         seen.add(id(thing))
         if type(thing) is FunctionType:
             pending.append(vars(thing).get("__wrapped__"))
-            is_users = _is_users(scope := thing.__globals__)
+            is_users = is_users_scope(scope := thing.__globals__)
             if is_users or thing.__module__ == CELL_MODULE:
                 calls_base_method = calls_base_method or _calls_base_method(thing.__code__)
             if is_users:
@@ -181,7 +181,7 @@ def with_statics(method: Any, *owners: Any) -> tuple[Any, ...]:
     """Of a method and those of the owners' that it names, at any depth, the ones with statics."""
     found = [method]
     for function in found:
-        is_users = type(function) is FunctionType and _is_users(function.__globals__)
+        is_users = type(function) is FunctionType and is_users_scope(function.__globals__)
         for name in global_names(function.__code__) if is_users else ():
             for member in (vars(base).get(name) for owner in owners for base in owner.__mro__):
                 member = getattr(member, "fget", getattr(member, "__func__", member))
