@@ -140,7 +140,7 @@ class Rest(msgspec.Struct):
     """Whether a human began the rest. A human who takes over is not held to a model's rest."""
 
 
-class State(msgspec.Struct):
+class State(msgspec.Struct, omit_defaults=True):
     """What a run file keeps of a conversation, besides its messages and memories.
 
     The encoded field names are the keys of the `minds.state` column, and must not change.

@@ -82,7 +82,7 @@ def to_stored(result: Reply | ModelError) -> StoredReply:
 
 
 def _is_kept_whole(reply: Reply, stored: StoredReply) -> bool:
-    is_plain = reply.tool_calls == reply.notes == () and reply.usage.calls == 1
+    is_plain = (reply.tool_calls, reply.notes) == ((), ()) and reply.usage.calls == 1
     return is_plain and _TEXTS(reply) == _TEXTS(stored)
 
 

@@ -191,21 +191,20 @@ class Character(Entity):
 
         It has the character's own rights, or the world's if an override is marked `@view`.
         """
-        schema = schema_of(type(self))
-        own = [name for name in schema.fields if name != "name" and name not in schema.hidden]
-        lines = ["You: " + ", ".join(f"{name}={_told(getattr(self, name))}" for name in own)]
+        lines = []
+        if own := [f"{name}={_told(getattr(self, name))}" for name in _own_fields(type(self))]:
+            lines.append(f"You: {', '.join(own)}")
         store = record_of(self).store
         if store is not None and store.world is not None:
             world = record_of(store.world)
             facts = [
                 f"{name}={_told(getattr(world.entity, name))}"
-                for name, field in schema_of(type(world.entity)).fields.items()
-                if not field.private and name not in SETTINGS and is_scalar(world.values[name])
+                for name in _public_fields(type(world.entity))
+                if is_scalar(world.values[name])
             ]
             lines.append(f"{world.label}: {', '.join(facts)}")
         room = MAX_OBSERVATION // 2 - 1
-        kept = lines if own else lines[1:]
-        return "\n".join(line if len(line) <= room else line[: room - 1] + "…" for line in kept)
+        return "\n".join([line if len(line) <= room else line[: room - 1] + "…" for line in lines])
 
     def spoken_to(self) -> bool | None:
         """Whether to wake it from a rest. None leaves it to the rule: whether another character has
@@ -247,6 +246,18 @@ def has_retired(entity: EntityBase | None) -> bool:
 
 
 _cleaned = lru_cache(inspect.cleandoc)
+
+
+@lru_cache(maxsize=256)
+def _own_fields(cls: type) -> list[str]:
+    schema = schema_of(cls)
+    return [name for name in schema.fields if name != "name" and name not in schema.hidden]
+
+
+@lru_cache(maxsize=256)
+def _public_fields(cls: type) -> list[str]:
+    fields = schema_of(cls).fields
+    return [name for name in fields if not fields[name].private and name not in SETTINGS]
 
 
 def _told(value: Any) -> str:

@@ -6,6 +6,7 @@
 import json
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
@@ -25,6 +26,7 @@ _MESSAGE_FIELDS = frozenset(
     {"role", "name", "content", "refusal", "tool_calls", "function_call", "annotations", "audio"}
 )
 _CALL_FIELDS = frozenset({"id", "index", "type", "function"})
+_BESIDES_TEXT = attrgetter("tool_calls", "provider_data", "images")
 _CUT_OFF = ("length", "max_tokens", "model_length")
 
 
@@ -50,6 +52,8 @@ def build(request: Request, base: dict[str, Any], rejected: Set[str]) -> dict[st
 
 
 def _messages(messages: list[Message], model: str) -> list[dict[str, Any]]:
+    if not any(map(any, map(_BESIDES_TEXT, messages))):
+        return [{"role": message.role, "content": message.content} for message in messages]
     sent: list[dict[str, Any]] = []
     for index, message in enumerate(messages):
         if message.role == "tool":

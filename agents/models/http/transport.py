@@ -63,6 +63,7 @@ class Transport:
 
         A failure is raised as an `AttemptError`, and JSON that is not valid as a `ValueError`.
         """
+        pieces: AsyncIterable[bytes]
         url, data = f"{self._base_url}/{path}{self._query}", _encoded(body)
         try:
             if self._proxy.startswith("socks"):  # which aiohttp does not speak
@@ -70,19 +71,22 @@ class Transport:
                     "POST", url, content=data, headers=self._headers, timeout=self._timeout
                 ) as through:
                     pieces = through.aiter_bytes()
-                    return await _read(through.status_code, through.headers, pieces, add)
-            async with (
-                Network.shared()
-                .client("direct", _Session)
-                .http.post(
-                    url,
-                    data=data,
-                    headers=self._headers,
-                    timeout=self._timeouts,
-                    proxy=self._proxy or None,
-                ) as answer
-            ):
-                return await _read(answer.status, answer.headers, answer.content.iter_any(), add)
+                    streamed = await _read(through.status_code, through.headers, pieces, add)
+                    await _finish(pieces)
+                    return streamed
+            session: _Session = Network.shared().client("direct", _Session)
+            async with session.http.post(
+                url,
+                data=data,
+                headers=self._headers,
+                timeout=self._timeouts,
+                proxy=self._proxy or None,
+            ) as answer:
+                pieces = answer.content.iter_any()
+                streamed = await _read(answer.status, answer.headers, pieces, add)
+                if not answer.content.is_eof():
+                    await _finish(pieces)
+                return streamed
         except (aiohttp.ClientError, httpx2.HTTPError, OSError) as error:
             dropped = AttemptError(FailureKind.TRANSIENT, "the connection was dropped")
             raise transport_failure(error) or dropped from None
@@ -132,8 +136,8 @@ async def _read_events(
     """Read server-sent events up to `[DONE]`. Only their `data` lines matter here."""
     begun: list[bytes] = []
     data: list[bytes] = []
-    after_return, coming = False, aiter(pieces)
-    async for piece in coming:
+    after_return = False
+    async for piece in pieces:
         lines = limit.counted(piece).splitlines(keepends=True)
         if after_return and piece.startswith(b"\n"):  # the second half of a line's end
             del lines[0]
@@ -148,7 +152,7 @@ async def _read_events(
             elif data and not text:
                 event, data = b"\n".join(data), []
                 if event.startswith(b"[DONE]"):
-                    return await _finish(coming)
+                    return
                 if event:
                     add(_decoded(event))
 

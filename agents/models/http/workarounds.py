@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterable, Set
 from dataclasses import replace
-from itertools import pairwise
-from operator import attrgetter
+from itertools import filterfalse, pairwise
+from operator import attrgetter, eq
 from typing import Any
 
 from townsim.agents.models.base import Message, Request
@@ -62,7 +62,8 @@ _IMAGES = re.compile(
 )
 MAX_IMAGES = 20
 """The most images in one request, which is Bedrock's limit. The latest are sent."""
-_IMAGES_OF = attrgetter("images")
+_OF_MESSAGES = ("system", "provider_data", "after_tool")
+_ROLE, _CONTENT, _IMAGES_OF = map(attrgetter, ("role", "content", "images"))
 
 
 def notes(rejected: Set[str]) -> list[str]:
@@ -92,6 +93,8 @@ def messages_of(request: Request, rejected: Set[str]) -> list[Message]:
     if request.schema is not None and "json_schema" in rejected:
         shape = json.dumps(request.schema, ensure_ascii=False, separators=(",", ":"))
         messages.append(Message("user", f"Reply with one JSON object of this schema: {shape}"))
+    if rejected.isdisjoint(_OF_MESSAGES) and _need_no_change(messages):
+        return messages
     sent: list[Message] = []
     unsent = sum(map(len, map(_IMAGES_OF, messages)))
     unsent -= 0 if "images" in rejected else MAX_IMAGES
@@ -104,7 +107,7 @@ def messages_of(request: Request, rejected: Set[str]) -> list[Message]:
             message = replace(message, role="user")
         if message.provider_data and "provider_data" in rejected:
             message = replace(message, provider_data="")
-        if not message.content.isascii():  # it may have lone surrogates
+        if not _is_encodable(message.content):
             message = replace(message, content=message.content.encode(errors="replace").decode())
         before, role = role, message.role
         if before == "tool" and role == "user" and "after_tool" in rejected:
@@ -115,6 +118,25 @@ def messages_of(request: Request, rejected: Set[str]) -> list[Message]:
             message = replace(message, content=text, images=images)
         sent.append(message)
     return sent
+
+
+def _need_no_change(messages: list[Message]) -> bool:
+    """The usual case. Each request holds a whole history, so this has no loop in Python."""
+    roles = list(map(_ROLE, messages))
+    return (
+        not any(map(eq, roles, roles[1:]))
+        and not any(map(_IMAGES_OF, messages))
+        and _is_encodable("".join(filterfalse(str.isascii, map(_CONTENT, messages))))
+    )
+
+
+def _is_encodable(text: str) -> bool:
+    """False if the text has a lone surrogate."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 def _without_images(message: Message, count: int, why: str) -> Message:

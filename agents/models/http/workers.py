@@ -89,7 +89,7 @@ class ModelWorker:
         attempt = Attempt(request, order.settings, order.rejected, lambda piece: None)
         try:
             reply = await self._model._send(await self._model._client(), attempt)
-            return reply, order.parser and order.parser.parse(reply)
+            return reply, None if order.parser is None else order.parser.parse(reply)
         except AttemptError as failure:
             return list(astuple(failure))
         except TownsimError as error:

@@ -9,7 +9,6 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -22,7 +21,7 @@ from townsim.storage.journal import JournalRecord
 GROUP = 64
 """The calls that are begun, and the fewest cells that are sent, at a time."""
 
-Listener = Callable[[Any], object]
+Listener = Callable[[Any], None]
 Submit = Callable[[list[Any], Listener], list[JournalRecord]]
 """Runs entries. The listener is given each of their records, as soon as may be."""
 
@@ -63,7 +62,10 @@ class OverlappingStep:
         loop = asyncio.get_running_loop()
         self._unseen = {entry.session for entry in observations}
         self._unasked = deque(step for step in steps if isinstance(step, Turn))
-        tell = partial(loop.call_soon_threadsafe, self._ran.put_nowait)
+
+        def tell(records: Sequence[JournalRecord]) -> None:
+            loop.call_soon_threadsafe(self._ran.put_nowait, records)
+
         with ThreadPoolExecutor(1, "townsim-cells") as thread:
             self._kernel = loop.create_task(to_its_end(thread, self._send, observations, tell))
             self._kernel.add_done_callback(lambda _: self._ran.put_nowait(()))

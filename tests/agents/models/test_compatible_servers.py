@@ -1,6 +1,8 @@
 """OpenAIModel with the habits of particular servers, each played by a fake on loopback."""
 
+import select
 import socket
+import threading
 
 import pytest
 from asking import ask, on
@@ -221,3 +223,26 @@ def test_a_proxy_that_fails_is_named_without_its_password(monkeypatch, closed_po
     monkeypatch.setenv("all_proxy", f"{scheme}://me:hunter2@127.0.0.1:{closed_port}")
     with pytest.raises(ModelUnavailable, match=f"proxy {scheme}://127.0.0.1:{closed_port}"):
         ask(OpenAIModel("m", base_url="http://unproxied.invalid/v1"))
+
+
+def test_another_server_is_reached_through_a_socks_proxy(monkeypatch, closed_port):
+    asked_for = []
+
+    def relay(listener, port):
+        with listener.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
+            near.recv(99)
+            near.sendall(b"\x05\x00")
+            asked_for.append(near.recv(99))
+            near.sendall(b"\x05\x00\x00\x01" + bytes(6))
+            while ready := select.select([near, far], [], [], 30)[0]:
+                if not (data := ready[0].recv(2**16)):
+                    return
+                (far if ready[0] is near else near).sendall(data)
+
+    with FakeServer(["a", "b"]) as server, socket.create_server(("127.0.0.1", 0)) as listener:
+        port = int(server.root.rpartition(":")[2])
+        threading.Thread(target=relay, args=(listener, port), daemon=True).start()
+        monkeypatch.setenv("all_proxy", f"socks5h://127.0.0.1:{listener.getsockname()[1]}")
+        model, pieces = OpenAIModel("m", base_url="http://socks.invalid/v1", timeout=20), []
+        assert (ask(model, on_text=pieces.append).text, ask(model).text) == ("a", "b")
+    assert pieces == ["a"] and b"socks.invalid" in asked_for[0]

@@ -175,9 +175,6 @@ class WorldHooks:
         """What an agent needs in order to decide. It is all read with the session's rights."""
         me = session.rights.me
 
-        def text(hook: str) -> str:
-            return _text(self._call(me, hook))
-
         def work(txn: Transaction) -> PromptContext:
             prompt_context = PromptContext()
             with txn.looking("an observation", recorded=True):
@@ -189,11 +186,9 @@ class WorldHooks:
                     if not prompt_context.wakes_because:
                         return PromptContext(resting=True)
                 if observe:
-                    with forming_memories(self.world.tick) as formed:
-                        prompt_context.observation = text("observe")
-                    prompt_context.memories = formed
+                    prompt_context.observation, prompt_context.memories = self._observe(me)
                 if isinstance(me, Character):
-                    prompt_context.instructions = text("instructions")
+                    prompt_context.instructions = _text(self._call(me, "instructions"))
                     forgets = type(me).forgets
                     prompt_context.span = forgets if type(forgets) is int and forgets > 1 else 0
                     prompt_context.forgets = bool(forgets) and not prompt_context.span
@@ -226,13 +221,9 @@ class WorldHooks:
         """What a rule-based character observes, and the code or the function that it sends."""
         me, functions = rights.me, []
 
-        def observe() -> str:
-            with forming_memories(self.world.tick):
-                return _text(self._call(me, "observe"))
-
         def work(txn: Transaction) -> PromptContext:
             with txn.looking("an observation", recorded=True):
-                observation = observe() if has_own_observation(me) else None
+                observation = self._observe(me)[0] if has_own_observation(me) else None
                 result = self._call(me, "routine")
                 if callable(result):
                     functions.append((result, not self.store.objects.is_used))
@@ -241,7 +232,7 @@ class WorldHooks:
                         observation=observation or "", routine=label, is_function=True
                     )
                 code = _text(result, "text or a function")
-                observation = observe() if observation is None else observation
+                observation = self._observe(me)[0] if observation is None else observation
                 return PromptContext(observation=observation, routine=code)
 
         self.executor.reseed(rights.name, observing(round))
@@ -254,6 +245,9 @@ class WorldHooks:
         for function, is_plain in functions if outcome.failure is None else ():
             self.routines.hold(rights, function, is_plain=is_plain)
         return outcome
+
+    def _observe(self, me: Any) -> tuple[str, list[tuple[int, str, float]]]:
+        return forming_memories(self.executor.tick, lambda: _text(self._call(me, "observe")))
 
     def _prompt(self, me: Any) -> dict[str, str]:
         """The texts of the `Prompt` that the character holds, or else the world."""

@@ -1,7 +1,6 @@
 """`remember`, by which a character's `observe()` gives its agent memories."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from townsim.errors import Refused
@@ -11,13 +10,12 @@ _Formed = list[tuple[int, str, float]]
 _observing: ContextVar[tuple[int, _Formed] | None] = ContextVar("observing", default=None)
 
 
-@contextmanager
-def forming_memories(tick: int) -> Iterator[_Formed]:
-    """Collect the tick, text and importance of what `remember` is given in this block."""
+def forming_memories(tick: int, observe: Callable[[], str]) -> tuple[str, _Formed]:
+    """What `observe` returns, and the tick, text and importance of what it gives `remember`."""
     formed: _Formed = []
     token = _observing.set((tick, formed))
     try:
-        yield formed
+        return observe(), formed
     finally:
         _observing.reset(token)
 
