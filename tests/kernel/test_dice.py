@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from townsim import (
     Character,
     Limits,
+    Run,
     Runtime,
     ScriptedModel,
     Simulation,
@@ -264,3 +266,27 @@ def test_a_sealed_trial_says_nothing_of_the_real_draw_and_a_final_move_binds():
 def test_a_final_move_is_made_even_if_another_move_fails_at_the_reveal(script, coins):
     assert [each for each, _ in played(script, sealed=True)] == coins
     assert Simulation.replay("a.db", backend="inline").difference is None
+
+
+@dataclass
+class Ledger:
+    bets: dict = field(default_factory=dict)
+
+
+class Bookmaker(Casino):
+    ledger: Ledger = Ledger()
+
+    @action(final=True)
+    def note(self):
+        self.ledger.bets.setdefault(caller().name, []).append(self.tick)
+
+
+@pytest.mark.parametrize("simultaneous", [False, True])
+def test_a_plain_object_that_a_final_action_made_is_tracked_from_then_on(simultaneous, caplog):
+    settings = {"script": "world.note(); me.spend(6 * world.tick)", "simultaneous": simultaneous}
+    with Simulation(Bookmaker, agents=1, settings=settings, backend="inline") as sim:
+        sim.run(2)
+    with Simulation.resume(sim.path, backend="inline") as sim:
+        sim.run(1)
+    assert Run.open(sim.path).state()[0]["ledger"]["bets"] == {"g0": [1, 2, 3]}
+    assert not caplog.text

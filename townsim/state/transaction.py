@@ -301,6 +301,13 @@ class Transaction:
                 self.in_sight[record, field] = is_visible
         return changes
 
+    def check_commit(self) -> None:
+        """Raise what a commit would raise now. The work goes on, and is prepared again later."""
+        self.prepare()
+        if self._recording is not None:
+            self._recording.discard()
+            self._recording = None
+
     def _prepare_objects(self, changed: dict[Record, Schema]) -> list[FieldChange]:
         """The changes to tracked objects. The entities that hold those are added to `changed`."""
         objects = self.store.objects

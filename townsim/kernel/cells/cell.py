@@ -356,7 +356,7 @@ class CellRun:
                 f"a cell may make {limit:,} final actions and calls out. Go on in another cell."
             )
         self._check(txn)
-        txn.prepare()
+        txn.check_commit()
 
     def commit_final(self, txn: Transaction, name: str) -> None:
         """End the segment as a call out does, so that it is journalled before the cell goes on."""

@@ -138,7 +138,7 @@ class RevealedMoves(SealedMoves):
         return True
 
     def check_final(self, txn: Transaction) -> None:
-        txn.prepare()
+        txn.check_commit()
 
     def commit_final(self, txn: Transaction, name: str) -> None:
         self._kept = txn.savepoint()

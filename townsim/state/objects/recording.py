@@ -242,7 +242,7 @@ class Recording:
 
         A grid's cell is thus at home in the grid, and not in whichever agent stands on it.
         """
-        self.tracker.txn.undo.append((_unhouse, self.new))
+        self.tracker.txn.undo.append((self.discard,))
         self.roots = [
             root
             for root in self.tracker.new_roots
@@ -269,6 +269,12 @@ class Recording:
                 for item in items:
                     self._house(*item)
                 items.clear()
+
+    def discard(self) -> None:
+        """Make the new objects new again, for whichever recording is committed."""
+        for node in self.new:
+            node.home = None
+        self.new.clear()
 
     def _own_text(self, node: ObjectNode) -> bytes:
         values = (value for _, value in node.edges() if type(value) in PRIMITIVE_TYPES)
@@ -449,11 +455,6 @@ class Recording:
             if node is not None and count < SMALL and number not in defined and _is_small(node):
                 defined[number] = self.encoder.definition(node)
                 pending.extend(objects_in(defined[number][1]))
-
-
-def _unhouse(nodes: list[ObjectNode]) -> None:
-    for node in nodes:
-        node.home = None
 
 
 def note_write(node: ObjectNode, field: str, writer: Writer) -> None:
