@@ -201,6 +201,18 @@ def test_an_action_of_a_class_that_a_cell_defined_has_its_own_stream():
         assert float(ada.execute(code).output) != float(ada.execute(code).output)
 
 
+class PlainDie:
+    def play(self):
+        return random.random()
+
+
+def test_an_action_of_an_injected_object_has_its_own_stream():
+    with Runtime("inline") as rt:
+        rt.inject("it", PlainDie(), actions=True)
+        ada, code = rt.session("ada"), "random.seed(1); print(it.play())"
+        assert float(ada.execute(code).output) != float(ada.execute(code).output)
+
+
 class Gambler(Character):
     luck: float = 0.0
 

@@ -48,7 +48,7 @@ class ActionCalls:
         secrets: Secrets = {}
         self.is_final, steps, capture = False, len(txn.undo), capturing.get()
         printed = capture and capture.length
-        if dice.shared or not self._code.may_draw(action, (*args, *kwargs.values())):
+        if dice.shared or not self._code.may_draw(action, (entity, *args, *kwargs.values())):
             result = action.for_session(txn, self, secrets, rights, entity, args, kwargs)
             drew = False
         else:

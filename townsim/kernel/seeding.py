@@ -149,7 +149,7 @@ class Stream:
     def was_used(self, with_numpy: bool = True) -> bool:
         """Whether the generators have moved since `start`."""
         now = _process
-        if now.seeds_given or _STATE.tobytes() != self._python:
+        if now.seeds_given or not self._python.startswith(_STATE):  # which copies nothing
             return True
         return with_numpy and (now.state.tobytes() != self._numpy or now.get_bits() is not now.bits)
 

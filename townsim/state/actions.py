@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
 from itertools import islice
+from operator import is_
 from types import MappingProxyType, MethodType
 from typing import Any, ClassVar, Literal, Protocol, TypeVar, overload
 
@@ -19,7 +20,7 @@ from townsim.errors import Refused, WorldError
 from townsim.state.arguments import TypeCheck, UnknownName, sanitised, type_text, with_characters
 from townsim.state.codec.encoding import is_numpy_number, is_scalar, valid_text
 from townsim.state.containers.types import plain
-from townsim.state.entity import brief
+from townsim.state.entity import EntityType, brief
 from townsim.state.objects.copying import independent
 from townsim.state.objects.fields import without_private_objects
 from townsim.state.objects.statics import with_statics
@@ -44,7 +45,6 @@ Options = Mapping[str, Callable[[Any], Iterable[Any]]]
 Secrets = dict[tuple[Record, str, int], Any]
 
 _derives = type.__subclasscheck__  # `issubclass` would go through ABCMeta, in Python
-_ALWAYS_SAFE = frozenset({int, str, bool})
 _NAMES = ("__name__", "__qualname__", "__doc__")
 _STARS: dict[object, str] = {
     inspect.Parameter.VAR_POSITIONAL: "*",
@@ -204,6 +204,14 @@ class Action(_Method):
         plain = all(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
         return tuple(self.checks.items()) if plain else None
 
+    @Once
+    def usual(self) -> tuple[tuple[type | None, ...], tuple[int, ...]]:
+        """The types of arguments that need no conversion or copy, and which are entities."""
+        hints = tuple(check.hint for _, check in self.in_order or ())
+        places = tuple(at for at, hint in enumerate(hints) if hint not in (int, str, bool))
+        are_entities = all(type(hints[at]) is EntityType for at in places)
+        return hints if self.in_order is not None and are_entities else (None,), places
+
     @property
     def usage(self) -> str:
         return f"{self.name}({', '.join(self.signature.parameters)})"
@@ -330,18 +338,24 @@ class Action(_Method):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if not kwargs and (in_order := self.in_order) is not None and len(args) == len(in_order):
-            values: list[Any] = []
-            for value in args:
-                name, check = in_order[len(values)]
-                if type(value) is not check.hint or check.hint not in _ALWAYS_SAFE:
-                    try:
-                        value = sanitised(value, txn, rights)
-                        if type(value) is not check.hint:
-                            value = self._fitted(name, txn, rights, entity, value)
-                    except TypeError as error:
-                        raise TypeError(f"{self.usage}: {name} {error}") from None
-                values.append(value)
+        kinds, entities = self.usual
+        if not kwargs and len(args) == len(kinds) and all(map(is_, map(type, args), kinds)):
+            for place in entities:
+                record = record_of(args[place])
+                if record.store is not txn.store or record.undone:
+                    break
+            else:
+                return args, kwargs
+        if not kwargs and self.in_order is not None and len(args) == len(self.in_order):
+            values = []
+            for place, (name, check) in enumerate(self.in_order):
+                try:
+                    value = sanitised(args[place], txn, rights)
+                    if type(value) is not check.hint:
+                        value = self._fitted(name, txn, rights, entity, value)
+                    values.append(value)
+                except TypeError as error:
+                    raise TypeError(f"{self.usage}: {name} {error}") from None
             return tuple(values), kwargs
         try:
             bound = self.signature.bind(*args, **kwargs)

@@ -251,7 +251,12 @@ class CellRun:
         self._actions = None  # which refers back to this run, and would keep it in memory
         if self.cell.sealed:
             outcome.moves = len(session.moves)
-        self._tidy_namespace()
+        if self._hidden or self.cell.fresh:
+            self._unbind()
+        namespace = session.namespace
+        namespace["__name__"], namespace["__builtins__"] = CELL_MODULE, session.builtins
+        if len(session.descriptions) > ("me" in session.descriptions):
+            self.executor.store.objects.heap.release(session.name, session.descriptions, namespace)
         if plans.memories or plans.rest:
             outcome.plans = plans
             session.namespace.update(self.resting if plans.rest else {})
@@ -297,7 +302,8 @@ class CellRun:
             with suppress(SyntaxError, ValueError):
                 yield source, compile_cell(source, None, self.cells.helpers_in(self.session)).code
 
-    def _tidy_namespace(self) -> None:
+    def _unbind(self) -> None:
+        """Give back the names that were bound for this cell alone."""
         session, namespace = self.session, self.session.namespace
         for name in self._hidden:
             namespace.pop(name, None)
@@ -306,9 +312,6 @@ class CellRun:
         if self.cell.fresh:
             given = session.descriptions.keys() & self._at_start.keys()
             namespace.update({name: self._at_start[name] for name in given})
-        namespace["__name__"], namespace["__builtins__"] = CELL_MODULE, session.builtins
-        if len(session.descriptions) > ("me" in session.descriptions):
-            self.executor.store.objects.heap.release(session.name, session.descriptions, namespace)
 
     def _note_changes(self, effects: ChangeSet, reached: Reached) -> None:
         session = self.session
