@@ -6,9 +6,8 @@ import json
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from operator import attrgetter
-from typing import Any, Literal, Protocol
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from townsim.errors import ModelError, UsageError
 from townsim.protocol.images import Image
@@ -18,6 +17,20 @@ _BYTES_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 800
 """Providers count about 250 to 1,600 for a figure of the usual size."""
 _TOKENS = attrgetter("_tokens")
+T = TypeVar("T")
+
+
+class _Cached(Generic[T]):
+    """A `cached_property` that takes no lock, and makes no dict for each of a run's messages."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        object.__setattr__(instance, self._name, value := self._compute(instance))
+        return value
 
 
 @dataclass(frozen=True)
@@ -42,14 +55,14 @@ class Message:
     """Only a user's message has images. They follow its text."""
 
     # A message is in every later request of its conversation, so these are worked out once.
-    @cached_property
+    @_Cached
     def _tokens(self) -> int:
         tokens = _tokens(self.content) + _TOKENS_PER_IMAGE * len(self.images)
         for call in self.tool_calls:
             tokens += _tokens(call.name + call.arguments)
         return tokens
 
-    @cached_property
+    @_Cached
     def _digest(self) -> bytes:
         text = f"{self.role}\0{self.content}"
         for call in self.tool_calls:
@@ -79,7 +92,7 @@ class Request:
     on_reasoning: Callable[[str], object] | None = field(default=None, compare=False, repr=False)
     """The same for its reasoning. It is given only along with `on_text`."""
 
-    @cached_property
+    @_Cached
     def _tokens(self) -> int:
         tools = sum(_tokens(json.dumps(tool)) for tool in self.tools) if self.tools else 0
         return max(1, tools + sum(map(_TOKENS, self.messages)))

@@ -6,8 +6,8 @@ Each reply is recorded as it arrives, so that no call is paid for twice.
 import asyncio
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
 from operator import attrgetter
 from typing import Protocol
 
@@ -186,6 +186,18 @@ class CallRecorder:
             self._received = {} if tick is None else self.conversations.replies_of(tick)
             self._has_cached = self.conversations.has_cached_replies()
         self._broken = self._due = None
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Commit replies in batches within the block, even those that come one by one."""
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+            if self._due is not None:
+                self._due.cancel()
+                self._commit()
 
     async def ask(
         self,

@@ -429,7 +429,8 @@ class Lockstep:
                 turn.add_result(given.setdefault(record.number, result_of([record])))
 
         step = OverlappingStep(self.client, submit, take)
-        cells, records = block_on(step.run(steps, observations))
+        with self.calls.recorder.gathering():
+            cells, records = block_on(step.run(steps, observations))
         return [
             x for x in self._finish(cells, self._noted(records), given) if x.number not in given
         ]

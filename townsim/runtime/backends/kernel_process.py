@@ -181,9 +181,13 @@ class KernelProcess:
                 return Progress(outcomes, self._death(overran=False))  # a child holds the pipe
             elif self._overrunning():
                 return Progress(outcomes, self._death(overran=True))
-            if time.monotonic() > until or len(outcomes) >= _PORTION:
+            if time.monotonic() > until or len(outcomes) >= self._portion():
                 break
         return Progress(outcomes, busy=was_running is not None and not outcomes)
+
+    def _portion(self) -> int:
+        """Portions shrink towards the end, as the kernel is idle while the host takes the last."""
+        return min(_PORTION, max(_MANY, len(self._limits)))
 
     def _take_frames(self, outcomes: list[bytes | bytearray]) -> None:
         while self._limits and len(buffer := self._buffer) >= COUNTER.size:
