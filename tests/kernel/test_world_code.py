@@ -250,4 +250,31 @@ def test_a_plain_action_costs_no_stream_and_no_display(monkeypatch):
     monkeypatch.delattr(cell, "CellDisplay")
     with Runtime("inline") as rt:
         rt.inject("it", Steady())
-        assert rt.session("ada").execute("it.play()").output == "1.0\n"
+        ada = rt.session("ada")
+        assert ada.execute("random.random(); it.play()").output == "1.0\n"
+        monkeypatch.delattr(dice.Dice, "start_segment")
+        assert ada.execute("it.play()").output == "1.0\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "random.random()",
+        "it.luck()",
+        "[it.lucky for _ in range(1)]",
+        "getattr(it, 'kcul'[::-1])()",
+        "'{0.lucky}'.format(it)",
+        "match it:\n    case object(lucky=x): print(x)",
+        "float(moody)",
+    ],
+)
+def test_a_cell_follows_the_seed_by_whichever_way_it_draws(code):
+    outputs = set()
+    for hosts_seed in range(2):
+        random.seed(hosts_seed)
+        with Runtime("inline") as rt:
+            rt.inject("it", playing(float)())
+            if "moody" in code:
+                rt.inject("moody", Moody())
+            outputs.add(rt.session("ada").execute(code).output)
+    assert len(outputs) == 1 and "0." in outputs.pop()

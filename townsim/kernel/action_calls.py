@@ -25,13 +25,15 @@ class ActionCalls:
     Without a committer, `final` has no effect: no agent can make that work fail afterwards.
     """
 
-    __slots__ = ("_code", "_committer", "_dice", "exposed", "is_final")
+    __slots__ = ("_code", "_committer", "_dice", "exposed", "is_final", "may_draw")
 
     def __init__(self, dice: Dice, code: WorldCode, committer: Committer | None = None) -> None:
         self._dice = dice
         self._code = code
         self._committer = committer
         self.is_final = False
+        self.may_draw = not dice.shared
+        """Whether any of the actions could need a stream of its own."""
         self.exposed: dict[Action, str] = {}
         """The uncommitted actions that an agent could profit from undoing, and what each did."""
 
@@ -48,7 +50,7 @@ class ActionCalls:
         secrets: Secrets = {}
         self.is_final, steps, capture = False, len(txn.undo), capturing.get()
         printed = capture and capture.length
-        if dice.shared or not self._code.may_draw(action, (entity, *args, *kwargs.values())):
+        if not (self.may_draw and self._code.may_draw(action, (entity, *args, *kwargs.values()))):
             result = action.for_session(txn, self, secrets, rights, entity, args, kwargs)
             drew = False
         else:

@@ -1,7 +1,8 @@
 """Finds out from the code of a world's classes what a cell or an action cannot need.
 
 Where no entity leads to a library, a cell that names only entities needs no figures or display
-options. An action that cannot draw needs no random stream. Whatever is in doubt counts as needed.
+options. A cell or an action that cannot draw needs no random stream. Whatever is in doubt counts
+as needed.
 """
 
 import builtins
@@ -31,7 +32,8 @@ _NEVER_DRAW = frozenset(
     | {"json", "enum", "typing", "datetime", "decimal", "fractions", "abc", "_heapq", "_bisect"}
 )
 _FINDING_MODULES = {"sys", "importlib", "pkgutil", "runpy", "pickle", "_pickle", "inspect", "gc"}
-_RUNNING_CODE = frozenset({"__import__", "eval", "exec", "globals", "__builtins__", "__globals__"})
+_RUNNING_CODE = {"__import__", "eval", "exec", "globals", "__builtins__", "__globals__"}
+_RUNNING_CODE |= {"f_globals", "f_builtins", "f_locals", "__subclasses__"}
 _FINDING_MEMBERS = {"getattr", "hasattr", "setattr", "vars", "__dict__", "__getattribute__"}
 _FINDING_MEMBERS |= {"format", "format_map"}
 _NOT_CODE = (
@@ -63,11 +65,14 @@ class WorldCode:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._count, self._is_plain = 0, True
+        self._count, self._is_plain = -1, False
         self._epoch: Schema | None = None
         self._values = SCALAR_TYPES
         self._globals = _Globals([], [], [])
-        self._draws: dict[Action, bool] = {}
+        self._suspects: set[str] = set()
+        """The names that may lead to a draw. The empty one stands for what runs without a name."""
+        self._drawing: set[str] = set()
+        """Those of them that have been found to."""
 
     def is_plain(self) -> bool:
         """Whether the entities lead only to scalars, their own code and the standard library."""
@@ -81,7 +86,9 @@ class WorldCode:
             or any(map(operator.is_not, map(dict.get, scopes, names), values))
         ):
             walk = _Walk(store.classes)
-            self._is_plain, self._draws = walk.packages() is not None, {}
+            self._is_plain = walk.packages() is not None
+            self._drawing = {"random", *_RUNNING_CODE, *_FINDING_MEMBERS}
+            self._suspects = {"", *self._drawing, *walk.member_names}
             self._globals = walk.globals if self._is_plain else _Globals([], [], [])
             self._values = SCALAR_TYPES | store.classes
             self._count, self._epoch = len(store.classes), schema_of(EntityBase)
@@ -89,12 +96,23 @@ class WorldCode:
 
     def may_draw(self, action: Action, arguments: Iterable[Any]) -> bool:
         """Whether an action could draw a random number. Any object that it is given could."""
-        if not (self.is_plain() and self._values.issuperset(map(type, arguments))):
+        if self.is_plain() and self._values.issuperset(map(type, arguments)):
+            return self.lead_to_draws((action.name,))
+        return True
+
+    def lead_to_draws(self, names: tuple[str, ...]) -> bool:
+        """Whether code with these names could draw, if all its objects are of a plain world."""
+        if "" not in self._suspects and self._suspects.isdisjoint(names):
+            return False
+        for name in self._suspects.intersection(["", *names]):
+            if name not in self._drawing:
+                packages = _Walk(self._store.classes, name).packages()
+                if packages is not None and packages <= _NEVER_DRAW:
+                    self._suspects.remove(name)
+                    continue
+                self._drawing.add(name)
             return True
-        if action not in self._draws:
-            packages = _Walk([action, *self._store.classes], by_name=True).packages()
-            self._draws[action] = packages is None or not packages <= _NEVER_DRAW
-        return self._draws[action]
+        return False
 
 
 class _Unknown(Exception):
@@ -104,11 +122,12 @@ class _Unknown(Exception):
 class _Walk:
     """A search through code, and through the constants, closures and classes that it names."""
 
-    def __init__(self, roots: Iterable[Any], *, by_name: bool = False) -> None:
-        """With `by_name`, a method of a class is searched only if some code has its name."""
-        self._pending = list(roots)
-        self._by_name = by_name
-        self._names: set[str] = set()
+    def __init__(self, classes: Iterable[type], name: str | None = None) -> None:
+        """With a name, a method is searched only if it has that, or if searched code names it."""
+        self._pending: list[Any] = list(classes)
+        self._by_name = name is not None
+        self._names = {name or ""}
+        self.member_names: set[str] = set()
         self._members: list[tuple[str, Any]] = []
         self._packages: set[str] = set()
         self.globals = _Globals([], [], [])
@@ -130,6 +149,7 @@ class _Walk:
         wants_all = not self._by_name or not _FINDING_MEMBERS.isdisjoint(self._names)
         members, self._members = self._members, []
         for name, member in members:
+            self.member_names.add(name)
             runs_unnamed = name.startswith("__") or isinstance(member, Field | Law)
             if wants_all or runs_unnamed or name in self._names:
                 self._pending.append(member)

@@ -68,6 +68,8 @@ SINCE_CALL = (
     " since this cell's last call out; earlier work is kept, and a call that gave no error "
     "did happen"
 )
+ROUTINE = "routine_function"
+"""The builtin through which an ordinary cell calls the function that a routine gave."""
 _ABSENT = object()
 _FRAME_MEMORY = re.compile(r"\.array\b(?!\s*\()")
 _LIST_NAMES = frozenset({"globals", "locals", "vars", "dir"})
@@ -122,7 +124,7 @@ class CellRun:
         self._savepoint = SessionSavepoint(session)
         self._at_start = self._savepoint.variables
 
-    def _begin_segment(self, txn: Transaction, names_objects: bool, with_numpy: bool) -> None:
+    def _begin_segment(self, txn: Transaction, names_objects: bool) -> None:
         objects = txn.store.objects
         if self.cell.sealed:
             self._moves = SealedMoves(self.executor, self.session, txn, self.cell.round)
@@ -134,7 +136,6 @@ class CellRun:
             if objects.heap.frames and _FRAME_MEMORY.search(self.cell.source):
                 objects.reach.frames()
             self._lend_shared_names()
-        self.cells.count(self.session, with_numpy)
 
     def _work(self, txn: Transaction) -> None:
         cells, cell, session, executor = self.cells, self.cell, self.session, self.executor
@@ -143,7 +144,9 @@ class CellRun:
         running_cell.set(self)
         start_hashes(session.cells_run)
         self._txn, txn.is_sealed = txn, cell.sealed
-        self._actions = txn.supervisor = ActionCalls(executor.dice, executor.world_code, self)
+        self._actions = txn.supervisor = calls = ActionCalls(
+            executor.dice, executor.world_code, self
+        )
         namespace = session.namespace
         if cell.fresh:  # only now, so that a habit keeps what it was defined with
             for name in session.variables().keys() - {*session.descriptions, KEPT_AS}:
@@ -157,7 +160,12 @@ class CellRun:
         names_objects = not kinds <= txn.store.classes
         names_library = names_objects or "import" in cell.source
         is_plain = not names_library and executor.world_code.is_plain()
-        self._begin_segment(txn, names_objects, not is_plain)
+        self._begin_segment(txn, names_objects)
+        may_draw = not is_plain or executor.dice.shared or "match" in cell.source
+        if may_draw or executor.world_code.lead_to_draws(self._names):
+            cells.count(session, not is_plain)
+        else:
+            calls.may_draw = False
         try:
             if not is_plain and (names_library or kinds) and cells.has_display(session):
                 self._display = CellDisplay(session.display, namespace, self.segments.capture)
@@ -391,6 +399,7 @@ class CellRun:
         self._calls, self.final = self._calls + weight, final
         if self._actions is not None:
             self._actions.exposed.clear()
+            self._actions.may_draw = not self.executor.dice.shared  # the world may change meanwhile
         self._committed_plans = p.Plans(list(self.plans.memories))
         if self._moves is not None:
             self.session.moves = self._moves.chosen
@@ -404,7 +413,8 @@ class CellRun:
             self._display.enter()
         self._savepoint = SessionSavepoint(self.session)
         self.executor.begin_segment(txn, self.segments)
-        self._begin_segment(txn, names_objects=True, with_numpy=True)
+        self._begin_segment(txn, names_objects=True)
+        self.cells.count(self.session)
         pairs = zip(requests, [] if final else answer.results, strict=True)
         return [incoming(request, result, self.cells.transfer, txn) for request, result in pairs]
 
@@ -447,7 +457,7 @@ class Cells:
         self._unhidden = HelperNames(self.helper_names)
         self._hideable = self.helper_names | enforcer.checks.reusable
         """The names whose use for a variable changes how a cell is compiled."""
-        self._indirect_names = {*helpers, *_LIST_NAMES, "eval", "exec"}
+        self._indirect_names = {*helpers, *_LIST_NAMES, "eval", "exec", ROUTINE}
         """The builtins that can lead to an object which the cell does not name."""
         self.transfer = Transfer(executor.store, self.sessions)
         self.waiting: dict[int, CellRun] = {}

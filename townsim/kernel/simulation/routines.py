@@ -22,7 +22,7 @@ import msgspec
 from townsim import protocol as p
 from townsim.errors import TownsimError, WorldError
 from townsim.kernel.action_calls import ActionCalls
-from townsim.kernel.cells.cell import UNCHANGED, Cells
+from townsim.kernel.cells.cell import ROUTINE, UNCHANGED, Cells
 from townsim.kernel.cells.tracebacks import cell_failure, hook_failure, sentence
 from townsim.kernel.executor import active
 from townsim.kernel.rollback import check_read_only_entities
@@ -38,8 +38,6 @@ from townsim.state.schema import true_name
 from townsim.state.transaction import Transaction
 from townsim.state.world import Character, has_retired
 
-_NAME = "routine_function"
-"""The name through which an ordinary cell calls the function."""
 _SUSPENDS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
@@ -221,11 +219,11 @@ class Routines:
     def _run_in_session(self, cell: p.Cell, held: _Held) -> p.Outcome:
         """Sealed moves and final actions need all that an ordinary cell has."""
         builtins = self.sessions[cell.session].builtins
-        builtins[_NAME] = lambda: self._call(active(), held)
+        builtins[ROUTINE] = lambda: self._call(active(), held)
         try:
-            return self.cells.run(msgspec.structs.replace(cell, source=f"{_NAME}()"), _explain)
+            return self.cells.run(msgspec.structs.replace(cell, source=f"{ROUTINE}()"), _explain)
         finally:
-            builtins.pop(_NAME, None)
+            builtins.pop(ROUTINE, None)
 
     def _call(self, txn: Transaction, held: _Held) -> None:
         if not held.is_bare and self._leads_to_objects(held.function):
