@@ -197,9 +197,10 @@ class Character(Entity):
         store = record_of(self).store
         if store is not None and store.world is not None:
             world = record_of(store.world)
+            kind: type = type(world.entity)
             facts = [
                 f"{name}={_told(getattr(world.entity, name))}"
-                for name in _public_fields(type(world.entity))
+                for name in _public_fields(kind)
                 if is_scalar(world.values[name])
             ]
             lines.append(f"{world.label}: {', '.join(facts)}")
