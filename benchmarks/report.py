@@ -27,7 +27,11 @@ from townsim.worlds.town import Town
 TOWNSIM = Path(sys.executable).with_name("townsim")
 PARTS = ["first-view", "report", "influence"]
 DRAWN = ["body[data-ready]", "#turn[data-tick]", "#actions [data-tick]"]
-"""The map and every chart, the agent's panel, and the tick's actions."""
+"""The map, the agent's panel and the tick's actions. A live page's charts wait to be in sight."""
+CHARTS = """async () => {
+  document.querySelector("#intervene + .holder").scrollIntoView({ block: "nearest" });
+  while (!document.querySelector(":not(.drawing) > #metrics")) await sleep(100);
+}"""
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
 # Each gives the milliseconds until the frame that shows the result has been painted.
 PAINTED = "await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));"
@@ -78,7 +82,9 @@ def tab():
 def draw(page, url):
     page.goto(url)
     for selector in DRAWN:
-        page.wait_for_selector(selector, state="attached")
+        found = page.wait_for_selector(f"{selector}, #page > .bad", state="attached")
+        if found.get_attribute("class") == "bad":
+            sys.exit(found.text_content())
     page.evaluate(f"async () => {{ {PAINTED} }}")
 
 
@@ -95,8 +101,10 @@ def first_view(path, pictures):
             print(f"serve, to the first view: {served:.1f} s of CPU, and {drawn:.1f} s to draw it")
             if pictures:
                 page.screenshot(path=pictures / "first-view.png")
-            page.evaluate(MOVE, 1)
-            print(f"  from there to tick 1: {serving() + drawing() - served - drawn:.1f} s")
+            for name, *step in ("the charts below", CHARTS), ("tick 1", MOVE, 1):
+                before = serving() + drawing()
+                page.evaluate(*step)
+                print(f"  from there to {name}: {serving() + drawing() - before:.1f} s")
         finally:
             server.terminate()
     return served + drawn

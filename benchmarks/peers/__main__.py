@@ -1,6 +1,6 @@
 """Measures townsim beside its peers, and prints the table in docs/measurements.md.
 
-    make bench                     everything, in about 9 minutes
+    make bench                     all but million_users, in about 9 minutes
     make bench ARGS="turns"        some of it
 
 Each comparison has a process of its own, in an empty folder.
@@ -34,6 +34,8 @@ COMPARISONS = {
     "town_file": "crowds",
     "million_users": "crowds",
 }
+ONLY_BY_NAME = {"million_users"}
+"""These take as long as all the others together."""
 
 
 def main(names):
@@ -47,7 +49,7 @@ def main(names):
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, {platform.machine()}\n")
     print("| Work | townsim; beside it | Ratio | Target |\n|---|---|---|---|", flush=True)
     failed = False
-    for name in names or COMPARISONS:
+    for name in names or [x for x in COMPARISONS if x not in ONLY_BY_NAME]:
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, os.path.abspath(__file__), "--alone", name]
             failed |= subprocess.run(command, cwd=folder).returncode != 0

@@ -315,7 +315,7 @@ class Folder:
 def _earlier_built_in_code(path: Path, world: type[World]) -> StoredCode | None:
     """A trial's code, if it is `world` but for the modules of the built-in worlds."""
     with database.reading(path) as db:
-        stored = stored_sources(read_definitions(lambda sql: db.execute(sql).fetchall()))
+        stored = stored_sources(read_definitions(database.query_of(db)))
     name = str(Run.open(path).settings["world"])
     present = own_sources(world.__module__, set())
     own = [source for source in present if not source.name.startswith("townsim.worlds.")]

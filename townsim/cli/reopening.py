@@ -35,7 +35,7 @@ def world_file(file: Path) -> tuple[Path | None, bool]:
     """Where the user's world was loaded from, and whether any of its files has been edited."""
     with database.reading(file.expanduser()) as db:
         module = database.settings_of(db)["world"].partition(":")[0]
-        sources = stored_sources(read_definitions(lambda sql: db.execute(sql).fetchall()))
+        sources = stored_sources(read_definitions(database.query_of(db)))
     if module not in sources or module.startswith("townsim."):
         return None, False
     return Path(sources[module].path), bool(edited_sources(sources))

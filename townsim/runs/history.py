@@ -149,11 +149,7 @@ class StateAtTick:
 
 def state_at(db: sqlite3.Connection, entry: int) -> StateAtTick:
     """The state after this entry: the latest checkpoint, with the later changes applied."""
-    state = StateAtTick()
-
-    def query(statement: str, *values: Any) -> list[Any]:
-        return db.execute(statement, values).fetchall()
-
+    state, query = StateAtTick(), database.query_of(db)
     [(start,)] = query("SELECT max(entry) FROM checkpoints WHERE entry <= ?", entry)
     for entity in () if start is None else checkpoints.read_entities(query, start):
         if not entity.kind:

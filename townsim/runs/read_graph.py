@@ -155,10 +155,8 @@ def guess_talk(db: sqlite3.Connection) -> set[str]:
     for by_agent, code, text in db.execute(
         "SELECT z.author NOT IN ('world', 'orchestrator'), a.text, z.effects FROM entries AS z "
         "JOIN entries AS a ON a.number = coalesce(z.cell, z.number) "
-        "WHERE z.kind != 'Observe' ORDER BY z.number"
+        "WHERE z.kind != 'Observe' AND z.effects IS NOT NULL ORDER BY z.number"
     ):
-        if text is None:  # a test in SQL would have its pieces joined twice
-            continue
         effects = decode_effects(text)
         fields.note(effects)
         for change in effects.changes if by_agent else ():

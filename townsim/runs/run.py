@@ -120,7 +120,7 @@ class Run:
     def stepped_down(self) -> dict[str, int]:
         """The agents that `auto` moved from code to a menu, with each one's steps on the menu."""
         with database.reading(self.path) as db:
-            return steps_after_step_down(lambda sql, *values: db.execute(sql, values).fetchall())
+            return steps_after_step_down(database.query_of(db))
 
     def _effects(self, tick: int | None) -> Iterator[tuple[Record, ChangeSet]]:
         select = "SELECT number, tick, author, effects FROM entries"
@@ -187,7 +187,7 @@ class Run:
             ).fetchone()
             if row is None:
                 raise UsageError(f"this run has no call with the id {call!r}.")
-            said = chain(lambda sql, *values: db.execute(sql, values).fetchall(), row[0])
+            said = chain(database.query_of(db), row[0])
         system = [] if row[1] is None else [{"role": "system", "content": row[1]}]
         return system + [
             {"role": role, "content": text}

@@ -25,6 +25,10 @@ Query = Callable[..., list[Any]]
 """Runs an SQL statement with its parameters, and returns the rows."""
 
 
+def query_of(db: sqlite3.Connection) -> Query:
+    return lambda statement, *values: db.execute(statement, values).fetchall()
+
+
 def to_json(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 

@@ -8,6 +8,7 @@ its number.
 import sqlite3
 import struct
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 _CUTS = {
@@ -111,6 +112,7 @@ def read_quickly(db: sqlite3.Connection) -> None:
 
     pieces: dict[int, str] = {}
 
+    @lru_cache(1)  # a query that tests a column and selects it asks twice
     def join(packed: bytes) -> str:
         width, count = packed[0], (len(packed) - 1) // packed[0]
         padded = bytearray(_WIDEST * count)

@@ -117,6 +117,7 @@ def test_send_the_storm_follow_a_why_to_it_fork_without_it_and_compare(firefox, 
         await tab.find("[data-side=parent] .side", "storm warning")
         await tab.find("[data-side=fork] .side", "tick 5")
         await tab.find("#fork tr", "town.weather'storm_warning''clear'")
+        await tab.find("#intervene + .holder")  # the charts are drawn once they are in sight
         await tab.find("#metrics .js-plotly-plot svg")
         assert tab.errors == []
 

@@ -208,7 +208,7 @@ _READS: dict[str, Callable[[Branch, Asked, bool], Any]] = {
     "ticks": _ticks,
     "totals": lambda branch, _, public: branch.totals(public=public),
     "reach": lambda branch, *_: branch.data.reach(),
-    "network": lambda branch, *_: branch.data.network(branch.cast),
+    "network": lambda branch, *_: branch.data.network(),
     "turns": lambda branch, asked, _: branch.data.turns(asked.tick or 0, asked.agent),
     "entry": _entry,
     "entity": lambda branch, asked, _: branch.data.entity(asked.name, asked.tick),

@@ -144,7 +144,8 @@ class Server:
         # A malformed request is the sender's problem, and its line may hold a token.
         quiet = logging.Logger("townsim.server")
         quiet.addHandler(logging.lastResort or logging.NullHandler())
-        quiet.addFilter(_is_our_fault)
+        # aiohttp also logs an error of its own for a request that is cut short as it closes.
+        quiet.addFilter(lambda record: _is_our_fault(record) and not self._stop.is_set())
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, logger=quiet)
         await runner.setup()
         await web.SockSite(runner, self.access.socket).start()

@@ -192,15 +192,16 @@ class GrowingRun:
             edits = run_data.interventions(db, _progress(db).entry)
             return run_data.spreads(edits, self._reads.dependencies)
 
-    def network(self, cast: Sequence[str]) -> Data:
+    def network(self) -> Data:
         from townsim.runs.report.network import network  # networkx is slow to import
 
         with self._reads.lock, database.reading(self.path) as db:
             self._reads.catch_up(db)
             dependencies = list(self._reads.dependencies)
-            known = list(self._people[False].population.names)
-            agents = list(dict.fromkeys([*known, *run_data.names_of(db), *cast[:MOST_SHOWN]]))
-        return network(agents, dependencies) | {"agents": agents}
+            people = self._people[False].population
+            idle = [] if people.left_out else list(people.names)
+            agents = list(dict.fromkeys([*idle, *run_data.names_of(db)]))
+        return network(agents, dependencies)
 
     @gc_paused()
     def turns(self, tick: int, agent: str | None) -> Data:

@@ -34,6 +34,7 @@ def network(agents: list[str], dependencies: list[ReadDependency]) -> dict[str, 
     positions = _layout(graph, [*groups, loners] if loners else groups)
     community = {name: number for number, group in enumerate(groups) for name in group}
     return {
+        "agents": agents,
         "fields": list(fields),
         "reads": reads,
         "community": [community.get(name, -1) for name in agents],

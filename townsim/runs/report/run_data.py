@@ -71,7 +71,8 @@ def run_data(path: Path, start: int | None, end: int | None) -> tuple[Data, dict
             "turns": {"index": turns.index, "end": turns.end, "slots": turns.slot_names}
             | {"names": list(turns.names), "authors": turns.authors},
         }
-    return data, {**turns.parts, "network": pack(network(data["agents"], dependencies))}
+        agents = names_of(db) if people.left_out else data["agents"]
+    return data, {**turns.parts, "network": pack(network(agents, dependencies))}
 
 
 def names_of(db: sqlite3.Connection) -> list[str]:
@@ -121,7 +122,7 @@ def totals(path: Path, db: sqlite3.Connection, until: int = sys.maxsize) -> Data
         "interventions": interventions(db, until),
         "failures": failures(db),
         "usage": usage(path, db),
-        "steppedDown": list(steps_after_step_down(lambda sql, *v: db.execute(sql, v).fetchall())),
+        "steppedDown": list(steps_after_step_down(database.query_of(db))),
     }
 
 

@@ -21,6 +21,7 @@ from townsim.state.codec.encoding import objects_in
 from townsim.state.objects.table import class_name
 from townsim.state.records import Encoded
 from townsim.state.world import RETIRED
+from townsim.storage.database import query_of
 from townsim.storage.images import figure_keys, load_images, stage_figures
 from townsim.storage.model_calls import decode_reply
 from townsim.storage.scenes import read_scenes
@@ -256,7 +257,8 @@ class Population:
         """
         if author in self.left_out:
             self.names.setdefault(author, len(self.names))
-            return len(self.names) < 1.1 * len(self.followed)
+            waiting = len(self.names) - len(self.followed)
+            return 10 * waiting < min(len(self.followed), len(self.left_out))
         return author in self.followed
 
     def _note_births(self, tick: int, kinds: dict[int, str], labels: Labels) -> None:
@@ -425,10 +427,8 @@ class Turns:
         self._entries: list[dict[str, Any]] = []
         self._weight = self._bytes = 0
         self._round, self._setup_room = -1, MOST_SET_UP
+        self._query = query_of(db)
         self._figures = figure_keys(self._query, 0, sys.maxsize)
-
-    def _query(self, sql: str, *values: Any) -> list[Any]:
-        return self.db.execute(sql, values).fetchall()
 
     def note(self, row: Entry) -> None:
         writer = self.names.setdefault(row.author, len(self.names))

@@ -69,10 +69,11 @@ function actionsCard(view) {
     if (drawn === `${tick} ${rows.length}`) return;
     drawn = `${tick} ${rows.length}`;
     const between = rows.filter(([{ people }]) => people.length).length,
+      floor = run.unshown && between < rows.length ? "at least " : "",
       isKept = journal.start <= tick && tick <= journal.end;
     heading.textContent = `Actions in tick ${number(tick)}`;
     counts.textContent = rows.length
-      ? `${count(rows.length, "cell")} changed something, and ${number(between)} of them another agent`
+      ? `${count(rows.length, "cell")} changed something, and ${floor}${number(between)} of them another agent`
       : "";
     fill(
       list,

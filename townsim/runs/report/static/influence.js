@@ -284,7 +284,8 @@ function influenceCaption(run, graph, { from, to, through }, { drawn, linked, ou
 }
 
 function influenceCard(view, network) {
-  const { agents, span, lastTick } = view.run;
+  const { agents } = network,
+    { span, lastTick } = view.run;
   if (!network.fields.length)
     return (
       agents.length > 1 &&

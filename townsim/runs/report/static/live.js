@@ -17,7 +17,8 @@ const MORE_TICKS = 24;
  * done for a card that is out of sight. `load` gives a second argument for `build`.
  */
 function liveCard(view, build, load = null) {
-  const holder = el("div.holder", load && el("section.card", el("p.note", "Loading…")));
+  const awaited = load && el("section.card.awaited", el("p.note", "Loading…")),
+    holder = el("div.holder", awaited);
   const missed = new Set();
   let [isSeen, isStale, isBusy, isGrowing, remove] = [!load, Boolean(load), false, false, () => {}];
   const own = {
@@ -307,14 +308,9 @@ function liveParts(view, parent) {
     state: stateCard(view),
     map: parent && twoMaps(view, parent),
     change,
-    influence:
-      hasControl &&
-      liveCard(
-        view,
-        (own, { agents, ...network }) =>
-          influenceCard({ __proto__: own, run: { ...run, agents } }, network),
-        () => view.get("network"),
-      ),
+    // The chart library takes as long to start as all the rest, so it waits until it is needed.
+    metrics: run.metrics.length > 0 && liveCard(view, metricsCard, () => null),
+    influence: hasControl && liveCard(view, influenceCard, () => view.get("network")),
     tabs: canChange && characterTabs(view),
   };
 }

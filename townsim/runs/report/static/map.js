@@ -346,7 +346,7 @@ function mapCard(view) {
     unshown.hidden = !run.unshown;
     unshown.textContent =
       `Left out of the map, its counts and its ties: ${count(run.unshown, "agent")}. ` +
-      "A crowd is shown by those who have had a turn, and the first of the others.";
+      "Nearly all of them have had no turn.";
     fill(
       legend,
       field && colours.legend(moment.now),

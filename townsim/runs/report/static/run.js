@@ -205,7 +205,7 @@ function runPage(view, parts) {
       el(
         "div.stack",
         parts.change,
-        mount(metricsCard),
+        parts.metrics || mount(metricsCard),
         forOwner(actionsCard),
         parts.influence,
         mount(storyCard),
