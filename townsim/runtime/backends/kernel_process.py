@@ -147,6 +147,7 @@ class KernelProcess:
         if streams:
             self._status.stream(self._answered + 1)
         self._limits.extend(limits)
+        self._batch_size = len(limits)
         try:  # noqa: SIM105, as `suppress` takes as long as the write
             write_frame(self._to_kernel, *batch)
         except BrokenPipeError:  # `collect` will say how it died
@@ -186,8 +187,12 @@ class KernelProcess:
         return Progress(outcomes, busy=was_running is not None and not outcomes)
 
     def _portion(self) -> int:
-        """Portions shrink towards the end, as the kernel is idle while the host takes the last."""
-        return min(_PORTION, max(_MANY, len(self._limits)))
+        """The host is idle until the first portion of a long batch comes, and the kernel is idle
+        while the host takes the last of any. So those are small.
+        """
+        left = len(self._limits)
+        is_first = self._batch_size > 2 * _PORTION and self._batch_size - left < 3 * _MANY
+        return 2 * _MANY if is_first else min(_PORTION, max(_MANY, left))
 
     def _take_frames(self, outcomes: list[bytes | bytearray]) -> None:
         while self._limits and len(buffer := self._buffer) >= COUNTER.size:
