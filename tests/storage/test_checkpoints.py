@@ -190,3 +190,13 @@ def test_without_a_file_an_inexact_checkpoint_leaves_the_exact_ones_rows_alone(c
         shown = rt.execute("len(nest.eggs), [egg.yolk for egg in nest.eggs[:3]], next(x)").output
     assert shown == "(599, ['ab', 'a!!!', 'a!'], 'c')\n"
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(("agents", "kept"), [(600, [1, 5, 9, 11, 12]), (2, [1, 11, 12])])
+def test_busy_ticks_keep_more_checkpoints_only_if_those_hold_little(agents, kept, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_BUSY_ENTRIES", 10)
+    with Simulation(Nest, agents=agents, out="a.db", backend="inline") as sim:
+        sim.runtime._client.engine.automatic_checkpoints = False
+        sql("a.db", "DELETE FROM checkpoints")
+        run(sim, 12)
+    assert [tick for (tick,) in sql("a.db", "SELECT tick FROM checkpoints")] == kept

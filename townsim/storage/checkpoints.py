@@ -45,7 +45,8 @@ _SPACING = 8
 or `_TICKS_APART`."""
 _TICKS_APART = 25
 _BUSY_TICKS_APART, _BUSY_ENTRIES = 4, 10_000
-"""Fewer ticks are too far apart if they have this many entries, which a fork would run again."""
+"""Fewer ticks are too far apart if they have this many entries, which a fork would run again, and
+the world has still more entities. Only then does a checkpoint hold little of it."""
 
 
 def _rolling_hash(data: memoryview) -> bytes:
@@ -212,7 +213,7 @@ def _joined(query: Query, inline: bytes, ids: str | None) -> bytes:
     return b"".join(data or messages[x][start : start + size] for data, x, start, size in rows)
 
 
-def thin(file: RunFile, *, keeps_history: bool) -> None:
+def thin(file: RunFile, entities: int, *, keeps_history: bool) -> None:
     """Delete the checkpoints that are not worth their room, and the chunks that only they had.
 
     The latest two stay, and the latest two exact ones. With `keeps_history`, so do enough others
@@ -228,7 +229,7 @@ def thin(file: RunFile, *, keeps_history: bool) -> None:
         # A checkpoint on each side of a change of code spares running old cells on new code.
         for entries in (every, exact):
             for _, run in groupby(entries, lambda entry: bisect_right(code, entry)):
-                kept.update(_spaced(list(run), every[-1], ticks))
+                kept.update(_spaced(list(run), every[-1], ticks, entities))
     if gone := [entry for entry in every if entry not in kept]:
         with file.now_or_never():
             file.run(f"DELETE FROM checkpoint_rows WHERE entry IN {_LISTED}", to_json(gone))
@@ -242,11 +243,11 @@ def thin(file: RunFile, *, keeps_history: bool) -> None:
             )
 
 
-def _spaced(entries: Sequence[int], end: int, ticks: dict[int, int]) -> list[int]:
+def _spaced(entries: Sequence[int], end: int, ticks: dict[int, int], entities: int) -> list[int]:
     """The first, the last, and between them a number that grows as the logarithm of the span."""
     kept = [entries[0]]
     for entry, following in pairwise(entries[1:]):
-        is_busy = following - kept[-1] > _BUSY_ENTRIES
+        is_busy = _BUSY_ENTRIES < following - kept[-1] < entities
         is_far = ticks[following] - ticks[kept[-1]] > (
             _BUSY_TICKS_APART if is_busy else _TICKS_APART
         )

@@ -450,7 +450,7 @@ class FileJournal(Journal):
     def checkpoint(self, snapshot: p.Snapshot, pages: Iterable[p.Page]) -> None:
         checkpoints.write(self.file, self.last_number, self.tick, snapshot, pages)
         self.saved_as_of = self.last_number
-        checkpoints.thin(self.file, keeps_history=self.simulation)
+        checkpoints.thin(self.file, snapshot.count or 0, keeps_history=self.simulation)
 
     def plans(self) -> Iterator[RecoveryPlan]:
         self.file.commit()
