@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from townsim import Character, Entity, Runtime, Simulation, World, action, law
-from townsim.kernel import dice
+from townsim.kernel import dice, world_code
 from townsim.kernel.cells import cell
 
 NUMBERS = [0.125]
@@ -243,6 +243,62 @@ def test_numpy_follows_the_seed_in_a_routines_function(simultaneous):
             hashes.add(sim.run(2).state_hash)
             assert sim.world.gambler.luck > 0
     assert len(hashes) == 1
+
+
+@pytest.fixture
+def blind(monkeypatch):
+    """A search through the world's code that finds nothing."""
+    monkeypatch.setattr(world_code._Walk, "packages", lambda self: set())
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        (lambda self: self.luck(), "it.luck()"),
+        (lambda self: self.luck(), "random.seed(1); it.play()"),
+        (lambda self: float(np.random.random()), "it.play()"),
+        (lambda self: float(np.random.random()), "random.seed(1); it.play()"),
+    ],
+)
+def test_a_draw_that_the_search_missed_is_named_and_later_ones_are_seeded(
+    blind, body, code, caplog
+):
+    outputs = set()
+    for hosts_seed in range(2):
+        random.seed(hosts_seed)
+        np.random.seed(hosts_seed)
+        caplog.clear()
+        with Runtime("inline") as rt:
+            rt.inject("it", playing(body)())
+            ada = rt.session("ada")
+            assert ada.execute(code).ok
+            outputs.add(ada.execute(code).output)
+        assert caplog.text.count("had not been seeded") == 1
+    assert len(outputs) == 1
+
+
+def test_a_routines_draw_from_numpy_that_the_search_missed_is_named(blind, caplog):
+    with Simulation(Casino, agents=1, backend="inline") as sim:
+        sim.run(3)
+    assert caplog.text.count("had not been seeded") == 1
+
+
+class Closing(Counter):
+    @action(final=True)
+    def close(self) -> None:
+        self.count += 1
+
+
+def test_the_draws_after_a_final_action_are_the_same_if_nothing_is_skipped(monkeypatch):
+    outputs = set()
+    for _ in range(2):
+        with Runtime("inline") as rt:
+            rt.inject("it", Closing())
+            ada = rt.session("ada")
+            assert ada.execute("it.close()").ok
+            outputs.add(float(ada.execute("random.random()").output))
+        monkeypatch.setattr(world_code.WorldCode, "is_plain", lambda self: False)
+    assert len(outputs) == 1
 
 
 def test_a_plain_action_costs_no_stream_and_no_display(monkeypatch):

@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from townsim.kernel.cells.output import capturing
 from townsim.kernel.dice import Dice
+from townsim.kernel.seeding import position
 from townsim.kernel.world_code import WorldCode
 from townsim.state.actions import Action, Secrets
 from townsim.state.permissions.rights import Rights
@@ -50,9 +51,16 @@ class ActionCalls:
         secrets: Secrets = {}
         self.is_final, steps, capture = False, len(txn.undo), capturing.get()
         printed = capture and capture.length
-        if not (self.may_draw and self._code.may_draw(action, (entity, *args, *kwargs.values()))):
+        drew = False
+        if not self.may_draw:
             result = action.for_session(txn, self, secrets, rights, entity, args, kwargs)
-            drew = False
+        elif not self._code.may_draw(action, (entity, *args, *kwargs.values())):
+            before = position(True)
+            try:
+                result = action.for_session(txn, self, secrets, rights, entity, args, kwargs)
+            finally:
+                if position(True) != before:
+                    self._code.note_unforeseen_draw(txn)
         else:
             stream, callers = dice.start_action(trial)
             try:

@@ -14,6 +14,7 @@ from townsim.kernel.seeding import (
     Stream,
     digest,
     keep_generators,
+    position,
     put_back,
     seed_new_generators,
 )
@@ -43,11 +44,15 @@ class Dice:
         """The stream of the running code, outside its actions."""
         self._with_numpy = True
         """False while code runs that cannot reach numpy, whose generator is then left alone."""
+        self._position = 0
+        """Where the generators stood that were then left unseeded."""
 
     def start(self, author: str, tick: int, occasion: object, with_numpy: bool = True) -> None:
         """Start the stream of a hook or a query. The same occasion gets the same numbers."""
         self._author, self._used, self._occasion = author, _none_used(tick), occasion
         self._stream = _stream(self.seed, author, tick, occasion)
+        if self._with_numpy and not with_numpy:  # else a batch of routines goes on
+            self._position = position(False)
         self._with_numpy = with_numpy
         self._stream.start(with_numpy)
 
@@ -57,18 +62,25 @@ class Dice:
         self._author, self._used, self._occasion = author, used, None
         number = f"{used.own} after {used.stops}" if used.stops else used.own + 1
         self._stream = stream = _stream(self.seed, author, tick, number)
-        self._with_numpy = with_numpy
+        self._with_numpy, self._position = with_numpy, position(False)
         stream.start(with_numpy)
+
+    def start_unseeded(self) -> None:
+        """Start a segment that is not expected to draw."""
+        self._stream, self._with_numpy, self._position = None, False, position(True)
 
     def was_used(self) -> bool:
         """Whether the running code has drawn from its stream."""
         return self._stream is not None and self._stream.was_used(self._with_numpy)
 
-    def end_segment(self) -> None:
+    def end_segment(self) -> bool:
+        """Returns whether the code has drawn from a generator that was left unseeded."""
         stream, self._stream = self._stream, None
         if stream is not None and self._occasion is None and stream.was_used(self._with_numpy):
             tick, stops, own, actions = self._used
             self.counts[self._author] = StreamCounts(tick, stops, own + 1, actions)
+        was_seeded, self._with_numpy = self._with_numpy, True
+        return not was_seeded and position(stream is None) != self._position
 
     @contextmanager
     def aside(self, occasion: str) -> Iterator[None]:

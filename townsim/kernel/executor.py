@@ -108,7 +108,8 @@ class Executor:
             raise
         finally:
             txn.closed, txn.supervisor = True, None  # which may refer back to it
-        self.dice.end_segment()
+        if self.dice.end_segment():
+            self.world_code.note_unforeseen_draw(txn)
         outcome.effects = txn.commit(changes) if keep and not outcome.failure else txn.abort()
         txn.reached = self.store.objects.end()
         outcome.output = with_notes(capture.text(), txn.notes) if txn.notes else capture.text()
@@ -126,7 +127,8 @@ class Executor:
         if self.deadline.expired:
             raise OutOfTime
         txn.closed = True
-        self.dice.end_segment()
+        if self.dice.end_segment():
+            self.world_code.note_unforeseen_draw(txn)
         effects = txn.commit(changes) if keep else txn.abort()
         txn.reached = self.store.objects.end(for_now=True)
         warnings, txn.warnings = txn.warnings, []

@@ -75,6 +75,8 @@ def _reserve_of(numpy: Any) -> memoryview:
 
 # What the C class adds to an object: the twister's numbers, and no pointer.
 _STATE = _memory(id(_GLOBAL) + object.__basicsize__, _Twister.__basicsize__ - object.__basicsize__)
+_HEAD = _STATE[:8].cast("Q")
+"""The twister's index and its first number. Every draw changes one of them."""
 
 
 class _Process:
@@ -89,6 +91,7 @@ class _Process:
         "seeds_given",
         "state",
         "stream",
+        "tail",
     )
 
     def __init__(self) -> None:
@@ -99,6 +102,8 @@ class _Process:
         """The bit generator whose memory `state` is. Code may have put another in its place."""
         self.state = self.reserve = memoryview(bytearray())
         self.no_reserve = b""
+        self.tail = memoryview(bytes(8)).cast("Q")
+        """What `_HEAD` is for numpy: its last number and its index."""
         self.stream: Stream | None = None
         self.seeds_given = 0
         """How many generators without a seed of their own have had one from the stream."""
@@ -109,6 +114,7 @@ class _Process:
         if type(bits) is not self.numpy.MT19937:
             self.numpy.set_bit_generator(bits := self.numpy.MT19937(0))
         self.state, self.bits = _memory(bits.ctypes.state_address, _TWISTER_BYTES, bits), bits
+        self.tail = self.state[-8:].cast("Q")
 
 
 _process = _Process()
@@ -152,6 +158,11 @@ class Stream:
         if now.seeds_given or not self._python.startswith(_STATE):  # which copies nothing
             return True
         return with_numpy and (now.state.tobytes() != self._numpy or now.get_bits() is not now.bits)
+
+
+def position(with_python: bool) -> int:
+    """A number that any draw from numpy's global generator changes, or from either one."""
+    return _process.tail[0] ^ _HEAD[0] if with_python else _process.tail[0]
 
 
 Kept = tuple[Any, ...]
@@ -244,6 +255,8 @@ def _adopt(numpy: Any) -> None:
     now.numpy, now.get_bits = numpy, numpy.get_bit_generator
     if now.stream is not None:
         now.stream.start_numpy()
+    elif type(now.get_bits()) is numpy.MT19937:
+        now.find_state()
 
 
 @cache

@@ -25,6 +25,7 @@ from townsim.state.permissions.rights import CELL_MODULE
 from townsim.state.records import EntityBase, Tracked, node_of
 from townsim.state.schema import Declaration, Schema, schema_of
 from townsim.state.store import Store
+from townsim.state.transaction import Transaction
 
 _OWN = ("townsim.state.", "townsim.errors")
 _NEVER_DRAW = frozenset(
@@ -66,6 +67,7 @@ class WorldCode:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._count, self._is_plain = -1, False
+        self._has_erred = False
         self._epoch: Schema | None = None
         self._values = SCALAR_TYPES
         self._globals = _Globals([], [], [])
@@ -77,7 +79,7 @@ class WorldCode:
     def is_plain(self) -> bool:
         """Whether the entities lead only to scalars, their own code and the standard library."""
         store = self._store
-        if store.has_objects:
+        if store.has_objects or self._has_erred:
             return False
         scopes, names, values = self._globals
         if (
@@ -93,6 +95,15 @@ class WorldCode:
             self._values = SCALAR_TYPES | store.classes
             self._count, self._epoch = len(store.classes), schema_of(EntityBase)
         return self._is_plain
+
+    def note_unforeseen_draw(self, txn: Transaction) -> None:
+        """Code has drawn where it was given no stream. From now on, all code gets its streams."""
+        self._has_erred = True
+        txn.warn(
+            f"During entry {txn.writer.entry}, random numbers were drawn by code that had not been "
+            "seeded, since it did not seem to need any. Unless another thread drew them, this run "
+            "cannot be repeated, resumed or forked exactly. All later code is seeded."
+        )
 
     def may_draw(self, action: Action, arguments: Iterable[Any]) -> bool:
         """Whether an action could draw a random number. Any object that it is given could."""
@@ -178,6 +189,8 @@ class _Walk:
             if getattr(make, "__module__", "") == Field.__module__:  # it copies a constant
                 make = _frozen([cell.cell_contents for cell in make.__closure__])
             return make, thing.visible_to
+        if issubclass(kind, Action) and thing.final:
+            raise _Unknown  # a cell takes its generators along past one, so they must be seeded
         if issubclass(kind, Declaration):
             options = getattr(thing, "options", {}).values()
             return thing.function, getattr(thing, "when", None), *options
@@ -188,7 +201,7 @@ class _Walk:
         if kind is tuple or kind is frozenset:
             return list(thing)
         if issubclass(kind, Tracked):  # a class's constant. A module's list could be given anything
-            return _frozen(node_of(thing).data)
+            return [_frozen(node_of(thing).data)]
         raise _Unknown
 
     def _parts_of_class(self, cls: type) -> list[type]:

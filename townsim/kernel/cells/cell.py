@@ -166,6 +166,7 @@ class CellRun:
             cells.count(session, not is_plain)
         else:
             calls.may_draw = False
+            executor.dice.start_unseeded()
         try:
             if not is_plain and (names_library or kinds) and cells.has_display(session):
                 self._display = CellDisplay(session.display, namespace, self.segments.capture)
@@ -399,7 +400,6 @@ class CellRun:
         self._calls, self.final = self._calls + weight, final
         if self._actions is not None:
             self._actions.exposed.clear()
-            self._actions.may_draw = not self.executor.dice.shared  # the world may change meanwhile
         self._committed_plans = p.Plans(list(self.plans.memories))
         if self._moves is not None:
             self.session.moves = self._moves.chosen
