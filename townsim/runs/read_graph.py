@@ -52,14 +52,15 @@ class FieldNames:
         self.known: set[str] = set()
         self._kinds: dict[int, str] = {}
         self._held_in: dict[int, str] = {}
-        self._names: dict[Slot, str] = {}
+        self._names: dict[tuple[str, str], str] = {}
 
     def of(self, slot: Slot) -> str:
-        name = self._names.get(slot)
+        number, field = slot
+        kind = self._kinds.get(number, "")
+        name = self._names.get((kind, field))
         if name is None:
-            number, field = slot
-            if number in self._kinds and field and not is_item(field):
-                name = self._names[slot] = f"{self._kinds[number]}.{field}"
+            if kind and field and not is_item(field):
+                name = self._names[kind, field] = f"{kind}.{field}"
             else:
                 name = self.holder_of(number)
             self.known.add(name)

@@ -119,9 +119,7 @@ def test_a_crowd_s_page_says_what_it_leaves_out(visit, monkeypatch):
     with Simulation(QuietFarm, agents=10, backend="inline") as sim:
         sim.run(1)
     page = visit(Run(sim.path).report(), "#tick=0&agent=world")
-    expect(page.locator("#unshown")).to_contain_text(
-        "Left out of the map, its counts and its ties: 7"
-    )
+    expect(page.locator("#unshown")).to_contain_text("The map shows 3 of 10 agents.")
     expect(page.locator("header .figures")).to_contain_text("agents10")
     rest = len(Run(sim.path).changes(0)) - 5
     expect(page.locator("#turn")).to_contain_text(f"Left out: {rest} more changes of the setup.")

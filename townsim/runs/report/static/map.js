@@ -344,9 +344,10 @@ function mapCard(view) {
     }
     list();
     unshown.hidden = !run.unshown;
-    unshown.textContent =
-      `Left out of the map, its counts and its ties: ${count(run.unshown, "agent")}. ` +
-      "Nearly all of them have had no turn.";
+    if (run.unshown)
+      unshown.textContent =
+        `The map shows ${number(moment.positions.filter(Boolean).length)} of ` +
+        `${count(headcount(run), "agent")}. Its counts are not those of the whole crowd.`;
     fill(
       legend,
       field && colours.legend(moment.now),
