@@ -5,6 +5,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -29,6 +30,9 @@ from townsim.storage.model_calls import Conversations
 from townsim.util import is_type
 
 T = TypeVar("T")
+
+on_use: ContextVar[Callable[["KernelClient"], None] | None] = ContextVar("on_use", default=None)
+"""What is told whenever code in this context uses a runtime through a Ref or a session."""
 
 _LOOKUPS = ("AttributeError", "KeyError", "IndexError", "TypeError")
 
@@ -179,6 +183,8 @@ class KernelClient:
 
     def execute(self, cell: p.Cell, listener: Callable[[object], None] | None = None) -> CellResult:
         """Run a cell to its end, answering its calls out."""
+        if notify := on_use.get():
+            notify(self)
         return self.dispatcher.run(cell, listener)
 
     def begin(self, segments: list[JournalRecord], cell: p.Cell) -> None:
@@ -246,6 +252,8 @@ class KernelClient:
         self, values: dict[str, Any], entry: Callable[[p.Payload], p.AnyEntry]
     ) -> JournalRecord:
         """Submit an entry that carries objects, after the code that they need."""
+        if notify := on_use.get():
+            notify(self)
         with self.engine.lock:
             payload, entities = self.marshaller.pack(values)
             self.send_code()
@@ -262,6 +270,8 @@ class KernelClient:
     def _ask(
         self, query: Callable[[p.Payload], p.RefQuery | p.Retrieve], **values: Any
     ) -> p.Outcome:
+        if notify := on_use.get():
+            notify(self)
         with self.engine.lock:
             payload = self.marshaller.pack(values).payload
             self.send_code()

@@ -2,21 +2,26 @@
 
 The first calls go out while later characters observe, and the first cells run while later replies
 are awaited. Every cell still follows every observation, and the cells keep their order, so the
-world is the same as if each phase had waited for the one before.
+world is the same as if each phase had waited for the one before. Only a model that looks at the
+live world could tell, so once one does, its run overlaps no more.
 """
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
 from townsim import protocol as p
 from townsim.orchestrator.simulation.ticks.turn import HumanTurn, Turn
-from townsim.runtime.client import KernelClient
+from townsim.runtime.client import KernelClient, on_use
 from townsim.runtime.event_loop import to_its_end
 from townsim.storage.journal import JournalRecord
+
+log = logging.getLogger("townsim.simulation")
 
 GROUP = 64
 """The calls that are begun, and the fewest cells that are sent, at a time."""
@@ -25,10 +30,12 @@ Listener = Callable[[Any], None]
 Submit = Callable[[list[Any], Listener], list[JournalRecord]]
 """Runs entries. The listener is given each of their records, as soon as may be."""
 
+_used_by_models: WeakSet[KernelClient] = WeakSet()
+
 
 def can_overlap(client: KernelClient, turns: Sequence[Turn]) -> bool:
     """A human is asked once the models have replied, since no reply is recorded meanwhile."""
-    if client.backend == "inline" or len(turns) <= 2 * GROUP:
+    if client.backend == "inline" or len(turns) <= 2 * GROUP or client in _used_by_models:
         return False
     awake = sum(x.participant.model is not None and not x.conversation.state.rest for x in turns)
     return awake > 2 * GROUP and HumanTurn not in map(type, turns)
@@ -51,6 +58,7 @@ class OverlappingStep:
         self._ran: asyncio.Queue[Sequence[JournalRecord]] = asyncio.Queue()
         self._unseen: set[str] = set()
         self._decisions: dict[Turn, asyncio.Task[None]] = {}
+        self._sent = 0
 
     async def run(
         self, steps: Sequence[Turn | p.Cell], observations: list[p.Observe]
@@ -70,6 +78,7 @@ class OverlappingStep:
             self._kernel = loop.create_task(to_its_end(thread, self._send, observations, tell))
             self._kernel.add_done_callback(lambda _: self._ran.put_nowait(()))
             tasks: list[asyncio.Task[Any]] = [self._kernel]
+            watching = on_use.set(self._note_use)
             try:
                 try:
                     await self._observe()
@@ -85,9 +94,20 @@ class OverlappingStep:
                 await asyncio.wait([*tasks, *self._decisions.values()])
                 raise
             finally:
+                on_use.reset(watching)
                 # `cancel` also keeps asyncio from logging the error of a task that has ended.
                 if left := [x for x in (*tasks, *self._decisions.values()) if x.cancel()]:
                     await asyncio.gather(*left, return_exceptions=True)
+
+    def _note_use(self, client: KernelClient) -> None:
+        if client is self._client and client not in _used_by_models:
+            _used_by_models.add(client)
+            if self._sent:
+                log.warning(
+                    "A model used the live world after some of its tick's cells had run, so what "
+                    "it found depends on timing. From now on, cells wait for all replies, as they "
+                    'always do with backend="inline".'
+                )
 
     def _send(self, observations: list[p.Observe], tell: Listener) -> list[JournalRecord]:
         """The thread's work. Groups of cells that have gathered meanwhile go as one batch."""
@@ -136,7 +156,6 @@ class OverlappingStep:
 
     async def _queue_cells(self, steps: Sequence[Turn | p.Cell]) -> list[p.Cell]:
         cells: list[p.Cell] = []
-        sent = 0
         for step in steps:
             if isinstance(step, Turn):
                 while (decision := self._decisions.get(step)) is None and step.needs_model:
@@ -147,8 +166,8 @@ class OverlappingStep:
                     cells.append(cell)
             else:
                 cells.append(step)
-            if len(cells) - sent == GROUP:
-                self._groups.put(cells[sent:])
-                sent = len(cells)
-        self._groups.put(cells[sent:])
+            if len(cells) - self._sent == GROUP and self._client not in _used_by_models:
+                self._groups.put(cells[self._sent :])
+                self._sent = len(cells)
+        self._groups.put(cells[self._sent :])
         return cells

@@ -71,6 +71,29 @@ def test_cells_run_before_the_last_reply_and_give_the_same_world(unbroken):
     assert Simulation.replay("run.db", backend="inline").ok
 
 
+def test_a_model_that_reads_the_live_world_finds_no_cell_done(caplog):
+    async def reply(request):
+        found.append(len(sim.world.receipts))
+        await asyncio.sleep(0.01 * len(found))
+        found.append(len(sim.world.receipts))
+        return "```python\nme.give(fair.traders[0], 1)\n```"
+
+    found = []
+    with fair(ScriptedModel(reply)) as sim:
+        sim.run(1)
+        assert (set(found), len(sim.world.receipts), caplog.text) == ({0}, AGENTS, "")
+
+
+def test_a_model_that_reads_it_only_after_cells_have_run_is_named(caplog):
+    async def look():
+        await until(lambda: count("cells") > 0)
+        assert len(sim.world.receipts) > 0
+
+    with fair(holding_the_last(look)) as sim:
+        sim.run(1)
+    assert "what it found depends on timing" in caplog.text
+
+
 def test_a_spent_budget_stops_in_mid_step_and_nothing_is_done_twice(unbroken):
     with fair(model := scripted(), budget=Budget(calls=7)) as sim:
         with pytest.raises(BudgetSpent):
