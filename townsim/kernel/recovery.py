@@ -6,12 +6,12 @@ from townsim.errors import UsageError
 from townsim.kernel.cells.tracebacks import hook_failure
 from townsim.kernel.executor import Executor
 from townsim.kernel.serialization.by_value import entity_class
+from townsim.kernel.simulation.large_setup import is_in_parts
 from townsim.protocol import (
     Failure,
     Outcome,
     Redo,
     Reveal,
-    Setup,
 )
 from townsim.state.changes import ChangeSet, FieldChange
 from townsim.state.codec.encoding import to_json
@@ -73,9 +73,10 @@ def redo(
             return outcome, recorded.failure is None
         elif recorded.failure is not None:
             return outcome, outcome.failure.kind == recorded.failure.kind
+    in_parts = is_in_parts(message.entry, recorded.effects, executor.store.format)
     imposed = executor.attempt(
         Rights(author, trusted=True),
-        lambda txn: _impose(txn, recorded.effects, in_parts=isinstance(message.entry, Setup)),
+        lambda txn: _impose(txn, recorded.effects, in_parts=in_parts),
         lambda error: hook_failure(error, "applying the recorded changes"),
         None,
     )
@@ -103,6 +104,7 @@ def _differences(changes: list[FieldChange], recorded: ChangeSet) -> list[tuple[
 def _impose(txn: Transaction, effects: ChangeSet, *, in_parts: bool) -> None:
     """With `in_parts`, one entry may create entities and a later one give them their fields."""
     store = txn.store
+    txn.checks_laws = not in_parts  # a law may read any entity, and some have yet to be restored
     for number, kind in effects.created.items():
         cls = entity_class(store.catalog.resolve, kind)
         if in_parts and number in store.records:
@@ -128,8 +130,6 @@ def _impose(txn: Transaction, effects: ChangeSet, *, in_parts: bool) -> None:
             schema_of(type(record.entity)).stored[change.field].write(txn, record, value)
     for number, changes in of_objects.items():
         builder.impose(number, changes)
-    if in_parts:  # no law can be checked on those that are still blank
-        txn.created[:] = [record for record in txn.created if record.values]
 
 
 def _can_be_imposed(effects: ChangeSet) -> bool:

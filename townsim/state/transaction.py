@@ -88,6 +88,7 @@ class Transaction:
         *("recording", "read_only", "secrets", "seen", "in_sight", "answers", "is_answered"),
         *("supervisor", "moves", "notes", "warnings", "undo", "touched", "reads", "created"),
         *("orders_saved", "reached", "given", "_aliases", "_awaited", "_recording"),
+        "checks_laws",
     )
 
     def __init__(self, store: Store, writer: Writer, rights: Rights) -> None:
@@ -100,6 +101,7 @@ class Transaction:
         self.is_sealed = False
         self.caller: EntityBase | None = None
         self.closed = False
+        self.checks_laws = True
         self.recording = True
         self.read_only = ""
         """What is running, if it may not write."""
@@ -292,7 +294,7 @@ class Transaction:
         if self.store.objects.is_used:
             changes += self._prepare_objects(changed)
         for record, schema in changed.items():
-            if schema.laws:
+            if schema.laws and self.checks_laws:
                 self.check(record, schema.laws)
         if self.in_sight:
             for (record, field), was_visible in self.in_sight.items():

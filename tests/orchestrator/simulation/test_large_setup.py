@@ -46,6 +46,10 @@ class Club(World):
     unseeded: bool = False
     last_coins: int = 1
 
+    @law
+    def has_coins(self):
+        return sum(member.coins for member in self.members) > 0
+
     def setup(self, agents):
         for index in range(agents):
             with contextlib.suppress(ValueError):

@@ -29,6 +29,11 @@ def parts_after(setup: ChangeSet, rules: int) -> list[p.Setup]:
     return [p.Setup("", 0, p.Payload(b""), part=(x, min(x + _PART, end))) for x in starts]
 
 
+def is_in_parts(entry: p.Entry, effects: ChangeSet, rules: int) -> bool:
+    """Whether the entry holds only some of a setup."""
+    return isinstance(entry, p.Setup) and bool(entry.part or parts_after(effects, rules))
+
+
 @contextmanager
 def leaving_parts(txn: Transaction) -> Iterator[None]:
     """Keep what the block writes to the later entities out of the transaction's changes."""
