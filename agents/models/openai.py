@@ -70,7 +70,7 @@ class OpenAIModel(ServedModel):
             reasoning_effort=reasoning_effort,
         )
         if (chosen := settings.get("api") if api is None else api) is not None:
-            check_choice("api", chosen, ("chat", "responses"))
+            check_choice("an api", chosen, ("chat", "responses"))
             settings["api"] = chosen
         key = checked_key(os.environ.get(self.key_variable, "") if api_key is None else api_key)
         self._withholds = api_key == ""

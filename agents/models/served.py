@@ -482,7 +482,7 @@ def checked_settings(
     if max_tokens is not None:
         check_count("max_tokens", max_tokens)
     if reasoning_effort is not None:
-        check_choice("reasoning_effort", reasoning_effort, EFFORTS)
+        check_choice("a reasoning_effort", reasoning_effort, EFFORTS)
     if not isinstance(extra_body := extra_body or {}, Mapping):
         raise UsageError(f"extra_body must be a dict, not {type(extra_body).__name__}")
     if taken := {"model", "messages", "stream", "response_format"}.intersection(extra_body):

@@ -174,7 +174,7 @@ class Simulation:
     ) -> None:
         check_world(world)
         check_choice("a schedule", schedule, get_args(Schedule))
-        check_choice("record", record, get_args(Recording))
+        check_choice("a level of recording", record, get_args(Recording))
         config = AgentConfig(interface=interface, context=context, memory=memory or Memory())
         advice = shown_notes(notes)
         check_count("max_steps", max_steps)

@@ -85,7 +85,11 @@ def test_a_function_that_only_makes_a_coroutine_fails():
 
 @pytest.mark.parametrize(
     ("deed", "problem"),
-    [("routine_fails", "no idea"), ("routine_writes", "may only read"), ("wait", "no async")],
+    [
+        ("routine_fails", "no idea"),
+        ("routine_writes", "returns the code or the function that acts, and itself may only read"),
+        ("wait", "no async"),
+    ],
 )
 def test_a_routine_that_fails_costs_only_its_own_turn(deed, problem):
     with Simulation(Den, settings={"deed": deed}, backend="inline") as sim:

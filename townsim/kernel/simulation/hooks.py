@@ -42,6 +42,8 @@ from townsim.util import signature_of
 
 MAX_TEXT = 100_000
 """Characters that `observe()`, `instructions()` or `routine()` may return."""
+_ROUTINE_LOOKS = "a routine returns the code or the function that acts, and itself"
+"""Completes "… may only read", for an author who called an action instead of returning it."""
 _is_prompt = partial(type.__instancecheck__, Prompt)
 
 
@@ -224,7 +226,8 @@ class WorldHooks:
         def work(txn: Transaction) -> PromptContext:
             with txn.looking("an observation", recorded=True):
                 observation = self._observe(me)[0] if has_own_observation(me) else None
-                result = self._call(me, "routine")
+                with txn.looking(_ROUTINE_LOOKS, recorded=True):
+                    result = self._call(me, "routine")
                 if callable(result):
                     functions.append((result, not self.store.objects.is_used))
                     label = self.routines.label(result)
