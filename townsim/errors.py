@@ -66,6 +66,10 @@ class ModelUnavailable(ModelError):
     """No request to this model can succeed for now: no server, a bad key, no quota."""
 
 
+class ModelNotGiven(ModelUnavailable):
+    """A reopened run needs a model of the program that made it, which its file cannot hold."""
+
+
 class ContextOverflow(ModelError):
     """The request is longer than the model's context window."""
 

@@ -17,7 +17,7 @@ from townsim.agents.models.keys import (
 from townsim.agents.models.openai import OpenAIModel
 from townsim.agents.models.provider import ProviderModel
 from townsim.agents.models.served import ServedModel
-from townsim.errors import ModelUnavailable, UsageError
+from townsim.errors import ModelNotGiven, ModelUnavailable, UsageError
 
 ModelSpec = dict[str, Any]
 SAMPLING = ("temperature", "max_tokens", "seed", "stop", "reasoning_effort")
@@ -135,9 +135,9 @@ class RecordedModel:
 
     async def complete(self, request: Request) -> Reply:
         if "base_url" not in self.spec:
-            raise ModelUnavailable(
+            raise ModelNotGiven(
                 f"this run was played by {self.name!r}, a model of the program that made it. "
-                "Give a model to carry on."
+                "Give a model: that one again, with model= in Python, or another."
             )
         try:
             model = self.connect()

@@ -21,6 +21,7 @@ from townsim.cli.reopening import world_file
 from townsim.errors import (
     BudgetSpent,
     ModelError,
+    ModelNotGiven,
     ModelUnavailable,
     StorageError,
     TownsimError,
@@ -241,6 +242,8 @@ def _carry_on(plan: Plan, simulation: Simulation, error: TownsimError | None = N
         words += plan.models.flags.words()
     elif (file := plan.models.flags.file) is not None:
         words.append(f"--models {shlex.quote(str(file))}")  # it may give headers or a login
+    if isinstance(error, ModelNotGiven):
+        words.append("--model NAME --base-url URL")
     if plan.models.calls or not isinstance(error, BudgetSpent):
         words += plan.cost_control.flags()
     if isinstance(error, WorldError):

@@ -8,7 +8,8 @@ import subprocess
 import pytest
 from fake_server import FakeServer
 
-from townsim import Run
+from townsim import Run, ScriptedModel, Simulation
+from townsim.worlds.commons import Lake
 
 IDLE = "Farmer.routine = lambda self: ''"
 ODD_NAMES = """
@@ -40,6 +41,29 @@ def test_a_write_that_the_world_covers_in_every_tick_is_still_suggested(cli):
     reset = "Village.step = lambda w: [setattr(each, 'coins', 10) for each in w.farmers]"
     _, why, fork = suggested(cli("run", cli.village(reset), "--ticks", 2).stdout)
     assert why[2].endswith(".coins") and "--without-cell" in fork
+
+
+def test_a_suggested_path_with_a_key_is_quoted_as_a_person_would(cli):
+    stock = """
+    from collections import Counter
+    class Barn(Village):
+        stock: Counter = Counter(egg=0)
+        def step(self):
+            self.stock["egg"] += 1
+    Farmer.routine = lambda self: "world.stock['egg']"
+"""
+    said = cli("run", cli.village(stock), "--ticks", 3, "--at", 2, "world.stock['egg'] = 9").stdout
+    assert """ "barn.stock['egg']" --tick 2""" in said
+    assert cli.json_of(*suggested(said)[1])["tick"] == 2
+
+
+def test_the_command_that_carries_on_a_scripted_run_names_a_model(cli):
+    model = ScriptedModel(lambda request: "pass")
+    with Simulation(Lake, model=model, backend="inline", out=cli.folder / "a.db"):
+        pass
+    said = cli("resume", "a.db", "--ticks", 1, "--backend", "inline", status=1).stderr
+    assert "with model= in Python" in said
+    assert said.rstrip().endswith("--model NAME --base-url URL")
 
 
 def test_a_fork_suggests_tracing_its_own_change(cli):

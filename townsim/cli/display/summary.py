@@ -299,4 +299,6 @@ def _is_typable(field: str) -> bool:
 
 
 def _word(text: str) -> str:
+    if "'" in text and text[0] != "-" and not set(text) & set('"$`\\!'):
+        return f'"{text}"'  # shlex would write each quote of `stock['egg']` as five characters
     return shlex.quote(f"./{text}" if text.startswith("-") else text)
