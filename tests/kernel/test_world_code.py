@@ -1,7 +1,9 @@
 import dataclasses
 import math
 import random
+import signal
 import statistics
+import threading
 from random import random as uniform
 
 import numpy as np
@@ -334,3 +336,14 @@ def test_a_cell_follows_the_seed_by_whichever_way_it_draws(code):
                 rt.inject("moody", Moody())
             outputs.add(rt.session("ada").execute(code).output)
     assert len(outputs) == 1 and "0." in outputs.pop()
+
+
+def test_the_hosts_draw_after_ctrl_c_is_not_blamed_on_a_cell(caplog):
+    with Runtime("inline") as rt:
+        rt.inject("it", Steady())
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+            rt.execute("while True: pass")
+        random.random()
+        assert not rt.execute("1 +").ok
+    assert not caplog.messages

@@ -105,6 +105,7 @@ class Executor:
             if not txn.closed:  # or it is a waiting cell, whose stack is being freed
                 txn.roll_back()
                 txn.reached = self.store.objects.end()
+                self.dice.end_segment()  # or the host's next draws would pass for this work's
             raise
         finally:
             txn.closed, txn.supervisor = True, None  # which may refer back to it
