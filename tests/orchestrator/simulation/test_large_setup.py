@@ -8,7 +8,10 @@ import uuid
 import pytest
 
 from townsim import Character, Run, Simulation, World, WorldError, action, law, private
+from townsim.errors import RuntimeLost
 from townsim.kernel.simulation import large_setup
+
+LEAST_COINS = 1
 
 
 class Purse:
@@ -48,7 +51,7 @@ class Club(World):
 
     @law
     def has_coins(self):
-        return sum(member.coins for member in self.members) > 0
+        return sum(member.coins for member in self.members) >= LEAST_COINS
 
     def setup(self, agents):
         for index in range(agents):
@@ -117,3 +120,11 @@ def test_the_laws_of_the_last_entity_are_checked(in_parts):
     in_parts()
     with pytest.raises(WorldError, match="solvent"):
         play("parts.db", last_coins=-1)
+
+
+def test_a_whole_setup_that_cannot_be_restored_names_the_law(monkeypatch):
+    play("parts.db", unseeded=True)
+    sql("DELETE FROM checkpoints")
+    monkeypatch.setitem(globals(), "LEAST_COINS", 100)
+    with pytest.raises(RuntimeLost, match="has_coins"):
+        Simulation.resume("parts.db", backend="inline")

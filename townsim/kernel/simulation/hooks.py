@@ -63,7 +63,8 @@ class WorldHooks:
 
     @property
     def world(self) -> World:
-        assert isinstance(self.store.world, World)
+        if not isinstance(self.store.world, World):  # as after a setup that could not be redone
+            raise UsageError("this runtime has no World.")
         return self.store.world
 
     def as_world(self, what: str, work: Work) -> Outcome:
