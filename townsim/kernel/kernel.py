@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from townsim import protocol as p
-from townsim.errors import TownsimError
+from townsim.errors import TownsimError, WorldError
 from townsim.kernel import checkpoint
 from townsim.kernel.cells.cell import Cells
 from townsim.kernel.cells.helpers import AgentHelpers
@@ -57,7 +57,7 @@ class Kernel:
         self.transfer = self.cells.transfer
         self.commands = HostCommands(self.cells)
         self.saved_entities = SavedEntities(self.store, self.sessions)
-        self._is_setting_up = False
+        self._is_setting_up = self._has_run_setup = False
         self.collector = Collector(self.transfer)
         self.routines = Routines(self.cells)
         self.hooks = WorldHooks(self.executor, self.sessions, self.routines)
@@ -180,6 +180,11 @@ class Kernel:
 
     def _setup(self, entry: p.Setup) -> p.Outcome:
         if entry.part is not None:
+            if not self._has_run_setup and self.executor.veto is None:  # a redo has the record
+                raise WorldError(
+                    "the kernel was lost before all of the setup was recorded, and setup() gave "
+                    "another result when it was run again. Start the simulation again."
+                )
             return p.Outcome(effects=record_part(self.store, self.executor.entry, entry.part))
         self._is_setting_up = True
 
@@ -191,6 +196,7 @@ class Kernel:
 
         name = entry.world.rpartition(":")[2].rpartition(".")[2].partition("#")[0]
         outcome = self.hooks.set_up(make, name, entry.agents)
+        self._has_run_setup = outcome.failure is None
         self._name_world()
         return outcome
 

@@ -10,6 +10,7 @@ import pytest
 from townsim import Character, Run, Simulation, World, WorldError, action, law, private
 from townsim.errors import RuntimeLost
 from townsim.kernel.simulation import large_setup
+from townsim.runtime.engine import Engine
 
 LEAST_COINS = 1
 
@@ -128,3 +129,22 @@ def test_a_whole_setup_that_cannot_be_restored_names_the_law(monkeypatch):
     monkeypatch.setitem(globals(), "LEAST_COINS", 100)
     with pytest.raises(RuntimeLost, match="has_coins"):
         Simulation.resume("parts.db", backend="inline")
+
+
+@pytest.mark.parametrize("unseeded", [False, True])
+def test_a_kernel_that_is_lost_before_the_parts_leaves_no_entity_blank(
+    unseeded, in_parts, monkeypatch
+):
+    def submit(self, entries, listener=None, real=Engine.submit):
+        if getattr(entries[0], "part", None):
+            self._in_step = False
+        return real(self, entries, listener)
+
+    expected = play("whole.db")
+    in_parts()
+    monkeypatch.setattr(Engine, "submit", submit)
+    if unseeded:
+        with pytest.raises(WorldError, match="Start the simulation again"):
+            play("parts.db", unseeded=True)
+    else:
+        assert play("parts.db") == expected
