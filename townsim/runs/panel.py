@@ -1,5 +1,6 @@
 """Reads a panel from a run: chosen fields of each character, at the end of each tick."""
 
+import logging
 from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
@@ -12,6 +13,8 @@ from townsim.runs.history import StateAtTick, advance, state_at
 from townsim.state.world import RETIRED
 from townsim.storage import database
 from townsim.util import did_you_mean
+
+log = logging.getLogger("townsim.runs")
 
 Row = dict[str, Any]
 _OWN_COLUMNS = ("condition", "seed", "tick", "agent", "class")
@@ -53,6 +56,7 @@ def read_panel(
     """
     columns = {name: f"{name}_" if name in _OWN_COLUMNS else name for name in fields}
     rows: list[Row] = []
+    met: set[tuple[str, str, bool]] = set()  # a class, a field, and whether it had a value
     last = max(wanted or [0])
     with database.reading(path) as db:
         ends = db.execute("SELECT tick, entry, agents, roots FROM ticks ORDER BY tick").fetchall()
@@ -76,9 +80,20 @@ def read_panel(
                 known.update(values)
                 if RETIRED in values:
                     left.add(number)
-                if (wanted is None or tick in wanted) and not values.keys().isdisjoint(fields):
+                if wanted is not None and tick not in wanted:
+                    continue
+                met.update((state.kinds[number], name, name in values) for name in fields)
+                if not values.keys().isdisjoint(fields):
                     row = {"tick": tick, "agent": present[number], "class": state.kinds[number]}
                     rows.append(row | {to: decode(values.get(of)) for of, to in columns.items()})
+    for kind, name, has_value in sorted(met):
+        if not has_value and (kind, name, True) in met and name != RETIRED:
+            log.warning(
+                "%s gained the field %s in mid-run. A character's value is on record only once it "
+                "has changed, so the panel lacks it where the world had the default.",
+                kind,
+                name,
+            )
     return rows
 
 

@@ -6,7 +6,7 @@ import crowd_worlds
 import pytest
 from crowd_worlds import Casino, Den, Tally
 
-from townsim import Budget, BudgetSpent, Limits, Run, ScriptedModel, Simulation
+from townsim import Budget, BudgetSpent, Character, Limits, Run, ScriptedModel, Simulation, World
 from townsim.runtime.client import client_of
 
 
@@ -189,3 +189,21 @@ def test_a_replay_names_a_routine_that_now_acts_where_it_did_nothing(tmp_path):
     difference = Simulation.replay(run.path, world=edited, backend="inline").difference
     assert difference.field.startswith("the routine of g")
     assert (difference.recorded, difference.replayed) == ("nothing", "Gambler.routine()")
+
+
+class Talker(Character):
+    def routine(self):
+        return lambda: "me.wave()"
+
+
+class Porch(World):
+    talkers: list[Talker] = []
+
+    def setup(self, agents):
+        self.talkers = [Talker(name="ada"), Talker(name="bo")]
+
+
+def test_a_function_that_returns_code_is_named_once(caplog):
+    with Simulation(Porch, backend="inline") as sim:
+        sim.run(2)
+    assert caplog.text.count("returned code, which is not run") == 1

@@ -232,6 +232,11 @@ class Routines:
             if isinstance(result := held.function(), (CoroutineType, GeneratorType)):
                 result.close()
                 raise WorldError(f"{result.__qualname__}() did not run: no async, no yield")
+            if type(result) is str and not txn.undo and "me." in result:
+                txn.warn(
+                    f"{self.label(held.function)} changed nothing and returned code, which is not "
+                    "run. Have it call the action, or have routine() itself return the code."
+                )
         finally:
             if held.reads:
                 txn.reads = held.reads | txn.reads
