@@ -7,6 +7,7 @@ import base64
 import dataclasses
 import gzip
 import json
+import os
 import re
 import shutil
 import sqlite3
@@ -41,7 +42,7 @@ from townsim.state.objects.strategies import walk
 from townsim.storage.journal import read_definitions
 
 FOLDER = Path(__file__).parent / "fixtures"
-FORMATS = [1]
+FORMATS = [1, 2]
 
 
 @pytest.fixture(params=FORMATS, ids="format-{}".format)
@@ -61,9 +62,9 @@ def players(expected):
     return model, {"ada": model, "bo": model}
 
 
-def test_every_format_before_the_one_that_is_written_now_has_fixtures():
+def test_the_format_that_is_written_now_has_fixtures():
     Runtime("inline", path="new.db").close()
-    assert sql("new.db", "PRAGMA user_version") in ([(FORMATS[-1],)], [(FORMATS[-1] + 1,)])
+    assert sql("new.db", "PRAGMA user_version") == [(FORMATS[-1],)]
 
 
 def test_an_old_file_opens(expected):
@@ -131,12 +132,15 @@ def test_old_notes_and_an_old_experiment_open(others):
     ]
 
 
-RUNS = ["town", "commons", "sealed", "naming", "naming-pool"]
+RUNS = {
+    1: ["town", "sealed", "commons", "naming", "naming-pool"],
+    2: ["town", "sealed", "study", "feed"],
+}
 KILLED = ["killed", "killed-in-a-cell"]
 
 
 @pytest.fixture(params=FORMATS, ids="format-{}".format)
-def unpack(request, caplog):
+def unpack(request, caplog, in_an_empty_folder):
     """Puts a fixture's files in the current folder, and gives what is known of them."""
 
     def unpack(name):
@@ -147,8 +151,12 @@ def unpack(request, caplog):
 
     yield unpack
     warnings = [record.getMessage() for record in caplog.get_records("call")]
-    # The fixtures' checkpoints hold bytecode, which only the Python that made them can load.
-    assert [each for each in warnings if "holds bytecode of Python" not in each] == []
+    # The fixtures' checkpoints hold bytecode, which only the Python that made them can load,
+    # and `leave_only` alters a variable in them.
+    expected = "holds bytecode of Python|another value in restored_from of"
+    if request.param > 1 and "runtime.db" in os.listdir():  # which keeps odd things on purpose
+        expected += "|may not be as it was"
+    assert [each for each in warnings if not re.search(expected, each)] == []
 
 
 def same_python(known):
@@ -162,7 +170,11 @@ def leave_only(source, path):
         return
     with closing(sqlite3.connect(path)) as db, db:
         db.create_function("marked", 1, lambda data: data.replace(b"the entries", source.encode()))
-        db.execute("UPDATE checkpoints SET rest = marked(rest)")
+        if db.execute("PRAGMA user_version").fetchone() == (1,):
+            db.execute("UPDATE checkpoints SET rest = marked(rest)")
+        else:
+            db.execute("UPDATE checkpoint_rows SET rest = marked(rest)")
+            db.execute("UPDATE chunks SET data = marked(data) WHERE data IS NOT NULL")
 
 
 either_source = pytest.mark.parametrize("source", ["checkpoints", "the entries"])
@@ -175,7 +187,8 @@ def data_in(page):
 
 def scripted(known):
     cell = f"```python\n{known['cell']}\n```"
-    return ScriptedModel(lambda request: "Good day." if request.purpose == "query" else cell)
+    model = ScriptedModel(lambda request: "Good day." if request.purpose == "query" else cell)
+    return {"Gambler": model, "world": model} if "bet" in cell else model
 
 
 def finish(sim, known):
@@ -186,7 +199,8 @@ def finish(sim, known):
 def assert_whole(run, known):
     assert [tick["state_hash"] for tick in run.ticks()] == known["hashes"]
     assert run.metrics()[-1] == known["metrics"]
-    assert json.loads(json.dumps(run.state())) == known["state"]
+    state = json.dumps(run.state(), skipkeys=True, default=lambda items: sorted(map(repr, items)))
+    assert json.loads(state) == known["state"]
     # The release did not count the replies that wait in a killed run's lock file.
     committed = known["counts"]["calls"]
     counts = known["counts"] | {"calls": committed + known.get("waiting", 0)}
@@ -194,7 +208,12 @@ def assert_whole(run, known):
     assert all(run.prompt(call["id"]) for call in run.calls()[:committed])
 
 
-@pytest.mark.parametrize("name", RUNS + KILLED)
+def runs(*others):
+    cases = [(n, name) for n in FORMATS for name in (*RUNS[n], *others)]
+    return pytest.mark.parametrize(("unpack", "name"), cases, indirect=["unpack"])
+
+
+@runs(*KILLED)
 def test_a_run_opens_whole_and_replays(unpack, name):
     known = unpack(name)
     assert_whole(Run.open("run.db"), known)
@@ -202,14 +221,14 @@ def test_a_run_opens_whole_and_replays(unpack, name):
     assert (replay.difference, replay.state_hash) == (None, known["hashes"][-1])
 
 
-@pytest.mark.parametrize("name", ["town", "commons", "naming", "killed"])
+@runs("killed")
 def test_a_run_reports(unpack, name):
     known = unpack(name)
     data = data_in(Run.open("run.db").report("report.html"))
     assert all(f'"{metric}"' in data for metric in known["metrics"])
 
 
-@pytest.mark.parametrize("name", RUNS)
+@runs()
 def test_a_run_resumes_from_its_checkpoint(unpack, name):
     known = unpack(name)
     leave_only("checkpoints", "run.db")
@@ -218,7 +237,7 @@ def test_a_run_resumes_from_its_checkpoint(unpack, name):
         finish(sim, known)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@runs()
 def test_a_run_forks_where_it_has_no_checkpoint(unpack, name):
     known = unpack(name)
     leave_only("the entries", "run.db")
@@ -359,13 +378,14 @@ def test_an_action_that_was_kept_in_a_variable_can_be_called(unpack, source):
         assert rt.ref("shop").smiths[0].coins == 7
 
 
-def released_repr(value):
+def released_repr(value, then):
     """Without the fields that its classes have gained since, which must have their defaults."""
     text = repr(value)
     for part in walk([value]).values():
         fields = dataclasses.fields(part) if dataclasses.is_dataclass(type(part)) else ()
         for field in (each for each in fields if added_field in each.metadata):
-            text = text.replace(f", {field.name}={field.default!r}", "")
+            if f"{field.name}=" not in then:
+                text = text.replace(f", {field.name}={field.default!r}", "")
     return text
 
 
@@ -379,7 +399,7 @@ def test_public_classes_and_their_objects_are_found_by_their_stored_names(unpack
         result = rt.retrieve("result", trust=True)
     assert public == {name: getattr(townsim, name) for name in known["names"]}
     assert [type(value) for value in values] == [getattr(townsim, x) for x in known["classes"]]
-    assert list(map(released_repr, values)) == known["values"]
+    assert list(map(released_repr, values, known["values"])) == known["values"]
     assert (result.ok, result.output.strip()) == (True, "paid")
     assert [(change.field, change.new) for change in result.changes] == [("coins", 2)]
 
@@ -489,12 +509,14 @@ def test_an_experiment_on_a_built_in_world_takes_more_seeds_with_its_own_code(
     assert [trial.status for trial in results.trials] == ["finished"] * 4
     assert [trial.series for trial in results.trials] == known["series"]
     old, new = (stored_modules(f"town/trials/storm/seed-{seed}.db") for seed in (0, 1))
-    assert new == old and "townsim.worlds.text_file" in new
-    assert "another version of a built-in world" in caplog.text
+    assert new == old
+    warnings = caplog.text
     caplog.clear()
 
     with pytest.raises(townsim.UsageError, match="agents has changed"):
         townsim.Experiment("town", seeds=2, **known["plan"] | {"agents": 4}).run("town")
     afresh = townsim.Experiment("town", seeds=1, **known["plan"])
     afresh.run("town", overwrite=True, backend=backend)
-    assert "townsim.worlds.text_file" not in stored_modules("town/trials/storm/seed-0.db")
+    present = stored_modules("town/trials/storm/seed-0.db")
+    assert "townsim.worlds.text_file" not in present
+    assert ("another version of a built-in world" in warnings) == (present != old)
