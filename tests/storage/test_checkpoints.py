@@ -12,7 +12,7 @@ from growing_worlds import Egg, Ledger
 
 from townsim import Run, Runtime, Simulation, World
 from townsim.errors import StorageError
-from townsim.kernel import checkpoint, saved_entities
+from townsim.kernel.recovery import checkpoint, saved_entities
 from townsim.protocol import PeekMetrics
 from townsim.storage import checkpoints
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from townsim import protocol as p
 from townsim.errors import TownsimError, WorldError
-from townsim.kernel import checkpoint
 from townsim.kernel.cells.cell import Cells
 from townsim.kernel.cells.helpers import AgentHelpers
 from townsim.kernel.cells.output import restore_streams, switch_streams
@@ -15,8 +14,10 @@ from townsim.kernel.collector import Collector
 from townsim.kernel.commands import HostCommands
 from townsim.kernel.executor import Executor
 from townsim.kernel.guard.enforcer import PolicyEnforcer
-from townsim.kernel.recovery import redo
-from townsim.kernel.saved_entities import SavedEntities
+from townsim.kernel.recovery import checkpoint
+from townsim.kernel.recovery.redo import redo
+from townsim.kernel.recovery.saved_entities import SavedEntities
+from townsim.kernel.recovery.verifier import Verifier
 from townsim.kernel.serialization.by_value import entity_class
 from townsim.kernel.serialization.modules import SentModules
 from townsim.kernel.serialization.pickling import Unpickler
@@ -24,7 +25,6 @@ from townsim.kernel.simulation.hooks import WorldHooks
 from townsim.kernel.simulation.large_setup import record_part
 from townsim.kernel.simulation.routines import Routines
 from townsim.kernel.skills.activate import SkillHelpers
-from townsim.kernel.verifier import Verifier
 from townsim.state.codec.catalog import Catalog
 from townsim.state.containers import adapters
 from townsim.state.objects.methods import as_action

@@ -13,7 +13,7 @@ from townsim import protocol as p
 from townsim.errors import RuntimeLost, StorageError, TownsimError
 from townsim.kernel.cells.cell import aftermath
 from townsim.kernel.executor import explain_cancel, explain_timeout
-from townsim.kernel.recovery import Differs
+from townsim.kernel.recovery.redo import Differs
 from townsim.protocol.types import HOOK_TIME_FACTOR, Limits
 from townsim.runtime.backends.local import Backend, InlineBackend, Job, Lost
 from townsim.runtime.findings import Findings

@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterator
 
 from townsim import protocol as p
-from townsim.kernel.variable_digests import label_of
+from townsim.kernel.recovery.variable_digests import label_of
 from townsim.storage.journal import JournalRecord
 
 _MOST_NAMED = 10

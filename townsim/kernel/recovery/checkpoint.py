@@ -12,10 +12,11 @@ import msgspec
 from townsim.kernel.cells.hashing import given_hash, make_with_hash
 from townsim.kernel.cells.proxies import Bridged, Rows, Tool
 from townsim.kernel.cells.subagents import proxy_for
-from townsim.kernel.exactness import Audit, module_of
 from townsim.kernel.guard.runtime_checks import ModuleView
-from townsim.kernel.saved_entities import SavedEntities
-from townsim.kernel.saved_objects import object_rows, placeless_objects, restore_heap
+from townsim.kernel.recovery.exactness import Audit, module_of
+from townsim.kernel.recovery.saved_entities import SavedEntities
+from townsim.kernel.recovery.saved_objects import object_rows, placeless_objects, restore_heap
+from townsim.kernel.recovery.variable_digests import StaticsWatch, label_of
 from townsim.kernel.serialization.pickling import (
     Pickler,
     Reduction,
@@ -29,7 +30,6 @@ from townsim.kernel.serialization.transfer import Transfer
 from townsim.kernel.sessions import SessionState, SessionTable
 from townsim.kernel.skills import pickling
 from townsim.kernel.skills.activate import Module
-from townsim.kernel.variable_digests import StaticsWatch, label_of
 from townsim.protocol import (
     ORCHESTRATOR,
     Bridge,

@@ -26,8 +26,8 @@ from types import (
 from typing import Any
 
 from townsim.kernel.cells.hashing import stable_hash
+from townsim.kernel.recovery.variable_digests import StaticsWatch, globals_used
 from townsim.kernel.serialization.pickling import is_cell_function, is_closed_file
-from townsim.kernel.variable_digests import StaticsWatch, globals_used
 from townsim.state.codec.encoding import SCALAR_TYPES
 from townsim.state.objects import strategies
 from townsim.state.objects.strategies import WORD, Cached, address_of, is_value, layout_of, parts_of

@@ -3,11 +3,10 @@
 import math
 
 from townsim import protocol as p
-from townsim.kernel import checkpoint
-from townsim.kernel.exactness import HASH_OF_TEXT, Audit
 from townsim.kernel.guard.audit import take_effect
-from townsim.kernel.serialization.transfer import Transfer
-from townsim.kernel.variable_digests import (
+from townsim.kernel.recovery import checkpoint
+from townsim.kernel.recovery.exactness import HASH_OF_TEXT, Audit
+from townsim.kernel.recovery.variable_digests import (
     AT_A_TICK,
     UNKNOWABLE,
     StaticsWatch,
@@ -15,6 +14,7 @@ from townsim.kernel.variable_digests import (
     digests_of,
     session_variables,
 )
+from townsim.kernel.serialization.transfer import Transfer
 
 
 class Verifier:
