@@ -1,6 +1,6 @@
 """Measures townsim beside its peers, and prints the table in docs/measurements.md.
 
-    make bench                     all but million_users, in about 9 minutes
+    make bench                     all but million_users
     make bench ARGS="turns"        some of it
 
 Each comparison has a process of its own, in an empty folder.
