@@ -38,3 +38,7 @@ def test_the_layers_above_do_not_reach_through_the_kernel_client():
     found = modules_with(RUNTIME_INSIDES)
     assert "runtime/client.py" in found
     assert {name for name in found if name.startswith(("agents", "orchestrator", "cli"))} == set()
+
+
+def test_no_sql_has_numbered_placeholders_which_python_3_12_1_warns_of():
+    assert modules_with(r"[ (]\?\d") == set()

@@ -36,9 +36,9 @@ def held_cell(file: RunFile, agent: str) -> HeldCell | None:
 
 def segments_of(file: RunFile, number: int) -> list[JournalRecord]:
     """The entries of the cell that began with this one."""
-    select = "SELECT number FROM entries WHERE number = ?1 OR cell = ?1 ORDER BY number"
+    select = "SELECT number FROM entries WHERE number = ? OR cell = ? ORDER BY number"
     return [
         record
-        for (each,) in file.query(select, number)
+        for (each,) in file.query(select, number, number)
         for record in read_entries(file.query, each - 1, each, observations=False)
     ]

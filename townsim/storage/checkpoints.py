@@ -179,11 +179,11 @@ def read_rows(query: Query, entry: int) -> Iterator[bytes]:
     """A checkpoint's entities, as JSON lists of `SavedEntity` in the order of their numbers."""
     select = (
         "SELECT number, field, CAST(data AS BLOB), chunks FROM entity_rows "
-        "WHERE (number, field) > (?1, ?2) AND +entry <= ?3 AND coalesce(until > ?3, 1) "
+        "WHERE (number, field) > (?, ?) AND +entry <= ? AND coalesce(until > ?, 1) "
         f"ORDER BY number, field LIMIT {_PAGE}"
     )
     after = 0, ""
-    while rows := query(select, *after, entry):
+    while rows := query(select, *after, entry, entry):
         yield _as_list(_joined(query, data, ids) for _, _, data, ids in rows)
         after = rows[-1][:2]
 

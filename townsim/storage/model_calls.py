@@ -278,9 +278,9 @@ class Conversations:
     def digests_of(self, tick: int, agent: str) -> list[tuple[int, str]]:
         """The number and digest of each reply to an agent in a tick, cached ones too, in order."""
         self.file.commit()
-        select = "SELECT number, digest FROM {} WHERE tick = ?1 AND agent = ?2"
+        select = "SELECT number, digest FROM {} WHERE tick = ? AND agent = ?"
         both = f"{select.format('calls')} UNION {select.format('spare_replies')} ORDER BY 1"
-        return self.file.query(both, tick, agent)
+        return self.file.query(both, tick, agent, tick, agent)
 
     def withdraw(self, tick: int, agent: str, numbers: Sequence[int]) -> None:
         """Keep these replies on record, but let no request find them by its digest."""
@@ -358,16 +358,19 @@ class Conversations:
         """The cells that an agent's tasks have run since its conversation was last saved."""
         rows = self.file.query(
             "SELECT number, message, ok FROM entries JOIN cells USING (number, author) "
-            "WHERE number > (SELECT max(entry) FROM minds WHERE agent = ?1) "
-            "AND author = ?1 AND kind = 'Cell' ORDER BY number",
+            "WHERE number > (SELECT max(entry) FROM minds WHERE agent = ?) "
+            "AND author = ? AND kind = 'Cell' ORDER BY number",
+            agent,
             agent,
         )
         select = (
-            "SELECT call, result NOT NULL, error FROM calls_out WHERE entry = ?1 OR entry IN "
-            "(SELECT number FROM entries WHERE cell = ?1) ORDER BY entry, position"
+            "SELECT call, result NOT NULL, error FROM calls_out WHERE entry = ? OR entry IN "
+            "(SELECT number FROM entries WHERE cell = ?) ORDER BY entry, position"
         )
         return [
-            PastCell(cell.source, [PastCall(*x) for x in self.file.query(select, number)], ok)
+            PastCell(
+                cell.source, [PastCall(*x) for x in self.file.query(select, number, number)], ok
+            )
             for number, message, ok in rows
             if isinstance(cell := p.decode_entry(message), p.Cell)
             and cell.of_agent
