@@ -519,4 +519,5 @@ def test_an_experiment_on_a_built_in_world_takes_more_seeds_with_its_own_code(
     afresh.run("town", overwrite=True, backend=backend)
     present = stored_modules("town/trials/storm/seed-0.db")
     assert "townsim.worlds.text_file" not in present
-    assert ("another version of a built-in world" in warnings) == (present != old)
+    if present != old or same_python(known):  # another Python digests the same source otherwise
+        assert ("another version of a built-in world" in warnings) == (present != old)

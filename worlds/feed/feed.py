@@ -163,7 +163,8 @@ class Feed(World):
             user.feed, user.last_online = tuple(items), self.tick + 1
             if not isinstance(user, Bot):
                 count += len(items)
-                total += sum(abs(item.post.opinion - user.opinion) for item in items)
+                # `sum` rounds otherwise from Python 3.12 on, and a replay there would differ.
+                total += math.fsum(abs(item.post.opinion - user.opinion) for item in items)
         self.online, self.shown = list(feeds), (count, total)
 
     def _feeds(self) -> dict[User, list[Item]]:
